@@ -1,0 +1,75 @@
+# shellcheck shell=bash
+# Set-up shared by the scripts in this folder. Source it. It writes to stderr only, so that a
+# script's own output can be piped.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+
+say() { printf '%s\n' "$*" >&2; }
+
+die() {
+    say "${0##*/}: $*"
+    exit 1
+}
+
+have() { command -v "$1" >/dev/null; }
+
+# quietly COMMAND...: shows the command's output only if it fails.
+quietly() {
+    local output status=0
+    output=$("$@" 2>&1) || status=$?
+    ((status == 0)) || say "$output"
+    return "$status"
+}
+
+as_root() {
+    if ((EUID == 0)); then
+        "$@"
+    else
+        have sudo || die "this needs root, and there is no sudo: $*"
+        sudo "$@"
+    fi
+}
+
+# need_packages PACKAGE...: installs those of the Debian or Ubuntu packages that are missing.
+need_packages() {
+    if ! have dpkg-query; then
+        say "Not Debian or Ubuntu: assuming that the equivalents of these are installed: $*"
+        return
+    fi
+    local package missing=()
+    for package; do
+        [[ $(dpkg-query -W -f '${db:Status-Status}\n' "$package" 2>/dev/null) =~ (^|$'\n')installed ]] ||
+            missing+=("$package")
+    done
+    ((${#missing[@]})) || return 0
+    say "Installing ${missing[*]}"
+    local apt=(env DEBIAN_FRONTEND=noninteractive apt-get -q -o DPkg::Lock::Timeout=300)
+    # One unreachable third-party source fails the update, but need not fail the installation.
+    quietly as_root "${apt[@]}" update || true
+    quietly as_root "${apt[@]}" install -y --no-install-recommends "${missing[@]}" ||
+        die "could not install ${missing[*]}"
+}
+
+# configure NAME [CMAKE_ARGUMENT...]: configures build/NAME.
+configure() {
+    local name=$1 missing=()
+    shift
+    { have cc && have c++; } || missing+=(build-essential)
+    have cmake || missing+=(cmake)
+    have ninja || missing+=(ninja-build)
+    have pkg-config || missing+=(pkg-config)
+    ((${#missing[@]} == 0)) || need_packages "${missing[@]}"
+    quietly cmake -S "$root" -B "$root/build/$name" -G Ninja "$@" ||
+        die "could not configure build/$name"
+}
+
+# build NAME TARGET [CMAKE_ARGUMENT...]: configures build/NAME and builds TARGET in it.
+# CMAKE_BUILD_PARALLEL_LEVEL limits the jobs.
+build() {
+    local name=$1 target=$2
+    shift 2
+    configure "$name" "$@"
+    say "Building $target in build/$name"
+    quietly cmake --build "$root/build/$name" --target "$target" ||
+        die "could not build $target in build/$name"
+}
