@@ -2,6 +2,7 @@
 #ifndef O8_EMULATION_H
 #define O8_EMULATION_H
 
+#include <stddef.h>
 #include <stdint.h>
 
 #ifdef __cplusplus
@@ -16,6 +17,10 @@ typedef struct o8_emulation_counters {
 } o8_emulation_counters;
 
 o8_emulation_counters o8_emulation_read_counters(void);
+
+/* Under AddressSanitizer, makes this part of a device allocation out of bounds to kernels until it
+ * is freed. Copies can still reach it. */
+void o8_emulation_guard(const void *begin, size_t bytes);
 
 #ifdef __cplusplus
 }

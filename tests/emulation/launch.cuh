@@ -17,8 +17,9 @@ template <class Argument>
 cudaError_t o8_launch(void (*kernel)(Argument), unsigned blocks, unsigned threads,
                       cudaStream_t stream, const Argument &argument) {
     static_assert(std::is_trivially_copyable_v<Argument>, "CUDA copies an argument byte by byte");
-    return emulation::launch([kernel, argument] { kernel(argument); }, blocks, threads,
-                             sizeof argument, stream);
+    const size_t bytes = sizeof argument; // NOLINT(bugprone-sizeof-expression): may be a pointer
+    return emulation::launch([kernel, argument] { kernel(argument); }, blocks, threads, bytes,
+                             stream);
 }
 
 #endif

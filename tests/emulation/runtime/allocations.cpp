@@ -2,7 +2,10 @@
 
 #include "sanitizer.hpp"
 
+#include <emulation.h>
+
 #include <cstdint>
+#include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <map>
@@ -17,6 +20,7 @@ struct Block {
     int device;
     unsigned accesses = 0;
     bool freed = false;
+    std::vector<std::pair<size_t, size_t>> guards{}; // offset and bytes
 };
 
 namespace {
@@ -77,7 +81,7 @@ Access Access::to_device(int device) {
     Blocks blocks;
     for (const auto &[key, block] : table())
         if (block->device == device) blocks.push_back(block);
-    return Access(std::move(blocks));
+    return {std::move(blocks), true};
 }
 
 Access Access::to_allocations_at(std::initializer_list<const void *> pointers) {
@@ -85,13 +89,18 @@ Access Access::to_allocations_at(std::initializer_list<const void *> pointers) {
     Blocks blocks;
     for (const void *pointer : pointers)
         if (auto block = block_at(pointer)) blocks.push_back(std::move(block));
-    return Access(std::move(blocks));
+    return {std::move(blocks), false};
 }
 
 // The caller holds the lock.
-Access::Access(Blocks blocks) : blocks_(std::move(blocks)) {
-    for (const auto &block : blocks_)
-        if (block->accesses++ == 0) ASAN_UNPOISON_MEMORY_REGION(begin_of(*block), block->bytes);
+Access::Access(Blocks blocks, bool keep_guards) : blocks_(std::move(blocks)) {
+    for (const auto &block : blocks_) {
+        if (block->accesses++ > 0) continue;
+        ASAN_UNPOISON_MEMORY_REGION(begin_of(*block), block->bytes);
+        if (!keep_guards) continue;
+        for (const auto &[offset, bytes] : block->guards)
+            ASAN_POISON_MEMORY_REGION(begin_of(*block) + offset, bytes);
+    }
 }
 
 Access::~Access() {
@@ -102,3 +111,14 @@ Access::~Access() {
 }
 
 } // namespace emulation
+
+void o8_emulation_guard(const void *begin, size_t bytes) {
+    using namespace emulation;
+    const std::lock_guard lock(mutex);
+    const auto block = block_at(begin);
+    if (!block || block != block_at(static_cast<const char *>(begin) + bytes - 1)) {
+        std::fputs("CUDA emulation: a guard must lie within one allocation\n", stderr);
+        std::abort();
+    }
+    block->guards.emplace_back(block->key - key_of(begin), bytes);
+}

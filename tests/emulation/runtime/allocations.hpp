@@ -26,6 +26,7 @@ struct Block;
 
 class Access {
   public:
+    // All but the guards.
     static Access to_device(int device);
     // Host pointers among them are passed over.
     static Access to_allocations_at(std::initializer_list<const void *> pointers);
@@ -36,7 +37,7 @@ class Access {
 
   private:
     using Blocks = std::vector<std::shared_ptr<Block>>;
-    explicit Access(Blocks blocks);
+    Access(Blocks blocks, bool keep_guards);
     Blocks blocks_;
 };
 

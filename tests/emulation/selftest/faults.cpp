@@ -37,6 +37,11 @@ void touch_from_another_device(char *buffer) {
     in_a_kernel<touch<0>>(buffer);
 }
 
+void touch_a_guard(char *buffer) {
+    o8_emulation_guard(buffer + 13, 19);
+    in_a_kernel<touch<13>>(buffer);
+}
+
 void misalign(char *buffer) { *reinterpret_cast<uint4 *>(buffer + 8) = {}; }
 
 void leak(char * /*buffer*/) {
@@ -55,6 +60,7 @@ const Fault faults[] = {
     {"heap-buffer-overflow", in_a_kernel<touch<buffer_bytes>>},
     {"use-after-poison", touch<0>},
     {"use-after-poison", touch_from_another_device},
+    {"use-after-poison", touch_a_guard},
     {"requires 16 byte alignment", in_a_kernel<misalign>},
     {"detected memory leaks", leak},
 #endif

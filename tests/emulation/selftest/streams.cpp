@@ -103,7 +103,7 @@ START_TEST(a_graph_replays_the_arguments_that_it_captured) {
 }
 END_TEST
 
-cudaError_t (*const unfit_for_capture[])(const Trace &, cudaStream_t) = {
+constexpr cudaError_t (*unfit_for_capture[])(const Trace &, cudaStream_t) = {
     [](const Trace &, cudaStream_t) {
         void *memory = nullptr;
         return cudaMalloc(&memory, 1);
