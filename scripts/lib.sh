@@ -50,15 +50,20 @@ need_packages() {
         die "could not install ${missing[*]}"
 }
 
-# configure NAME [CMAKE_ARGUMENT...]: configures build/NAME.
-configure() {
-    local name=$1 missing=()
-    shift
+need_build_tools() {
+    local missing=()
     { have cc && have c++; } || missing+=(build-essential)
     have cmake || missing+=(cmake)
     have ninja || missing+=(ninja-build)
     have pkg-config || missing+=(pkg-config)
     ((${#missing[@]} == 0)) || need_packages "${missing[@]}"
+}
+
+# configure NAME [CMAKE_ARGUMENT...]: configures build/NAME.
+configure() {
+    local name=$1
+    shift
+    need_build_tools
     quietly cmake -S "$root" -B "$root/build/$name" -G Ninja "$@" ||
         die "could not configure build/$name"
 }
@@ -72,4 +77,18 @@ build() {
     say "Building $target in build/$name"
     quietly cmake --build "$root/build/$name" --target "$target" ||
         die "could not build $target in build/$name"
+}
+
+# python_tools NAME: prints the folder of a virtual environment that holds the packages pinned in
+# scripts/requirements/NAME.txt.
+python_tools() {
+    local pins=$root/scripts/requirements/$1.txt venv=$root/build/venv-$1
+    if ! cmp -s "$pins" "$venv/pins.txt"; then
+        python3 -c 'import ensurepip' 2>/dev/null || need_packages python3-venv
+        say "Installing ${pins#"$root"/} into ${venv#"$root"/}"
+        quietly python3 -m venv --clear "$venv" || die "could not create $venv"
+        quietly "$venv/bin/pip" install -r "$pins" || die "could not install $pins"
+        cp "$pins" "$venv/pins.txt"
+    fi
+    printf '%s\n' "$venv"
 }

@@ -1,0 +1,65 @@
+# shellcheck shell=bash disable=SC2154 # root is lib.sh's
+# The checks behind the lint and tidy stages of scripts/test. They run in the repository's root.
+
+# find_files FIND_TEST...: the project's files that pass the test, also outside a git checkout.
+find_files() {
+    find . \( -path ./build -o -name .git -o -name '.venv*' \) -prune -o -type f \( "$@" \) \
+        -printf '%P\n' | sort
+}
+
+# scripts_in LANGUAGE_PATTERN EXTENSION: files with that extension or that interpreter.
+scripts_in() {
+    find_files -name "*.$2" -o -perm -u+x -exec sed -nE "1{/^#!.*[\/ ]($1)\$/q0};q1" {} \;
+}
+
+# llvm_tool NAME: prints the command. Releases format and warn differently, so the
+# code follows one; the distribution's own serves where that one is not packaged.
+llvm_tool() {
+    local release=14 tool=$1
+    if (need_packages "$tool-$release" "libomp-$release-dev") && have "$tool-$release"; then
+        tool+=-$release
+    else
+        say "Using this system's $tool, whose verdict may differ from release $release's"
+        need_packages "$tool" libomp-dev
+    fi
+    printf '%s\n' "$tool"
+}
+
+lint_format_and_scripts() {
+    local clang_format venv status=0 c_family shell python
+    need_packages shellcheck
+    clang_format=$(llvm_tool clang-format)
+    venv=$(python_tools lint)
+    mapfile -t c_family < <(find_files -regex '.*\.\(c\|h\|cpp\|hpp\|cu\|cuh\)')
+    mapfile -t shell < <(scripts_in 'sh|bash' sh)
+    mapfile -t python < <(scripts_in python3 py)
+
+    "$clang_format" --dry-run --Werror "${c_family[@]}" || status=1
+    shellcheck --external-sources "${shell[@]}" || status=1
+    "$venv/bin/ruff" format --diff "${python[@]}" || status=1
+    "$venv/bin/ruff" check "${python[@]}" || status=1
+    "$venv/bin/mypy" --strict --scripts-are-modules --cache-dir build/mypy-cache "${python[@]}" ||
+        status=1
+    return "$status"
+}
+
+# lint_with_clang_tidy JOBS BUILD...: checks each source file with the flags of the first build
+# that compiles it. A file that none compiles is an error, so that none escapes.
+lint_with_clang_tidy() {
+    local jobs=$1 clang_tidy file name work=()
+    shift
+    clang_tidy=$(llvm_tool clang-tidy)
+    while read -r file; do
+        for name; do
+            if grep -qF "\"file\": \"$root/$file\"" "build/$name/compile_commands.json"; then
+                work+=("-p=build/$name" "$file")
+                continue 2
+            fi
+        done
+        die "no build compiles $file, so clang-tidy cannot check it"
+    done < <(find_files -regex '.*\.\(c\|cpp\|cu\)')
+    say "Checking $((${#work[@]} / 2)) files with $clang_tidy"
+    printf '%s\0' "${work[@]}" |
+        xargs -0 -n 2 -P "$jobs" "$clang_tidy" --quiet --extra-arg=-Wno-unknown-warning-option \
+            2> >(grep -v 'warnings\? generated\.$' >&2)
+}

@@ -1,0 +1,55 @@
+# shellcheck shell=bash disable=SC2154 # root is lib.sh's
+# Libraries from the distribution's source packages, for where its binaries do not fit: another
+# architecture, or an offline machine of another release. Source it after lib.sh.
+
+sources=$root/build/sources
+
+has_source() { compgen -G "$sources/$1_*.orig.tar.*z*" >/dev/null; }
+
+# fetch_sources PACKAGE...: downloads the upstream archives into build/sources. It runs apt on a
+# private copy of its configuration, so it needs no root and leaves the host's as it is.
+fetch_sources() {
+    local apt=$root/build/apt list
+    rm -rf "$apt"
+    mkdir -p "$apt"/{lists/partial,parts,downloads} "$sources"
+    for list in /etc/apt/sources.list /etc/apt/sources.list.d/*.{list,sources}; do
+        [[ -f $list ]] || continue
+        sed -E 's/^Types:.*/Types: deb-src/; /^deb-src /d; s/^deb /deb-src /' "$list" \
+            >"$apt/parts/${list##*/}"
+    done
+    local private=(apt-get -q -o Dir::Etc::SourceList=/dev/null -o "Dir::Etc::SourceParts=$apt/parts"
+        -o "Dir::State::Lists=$apt/lists" -o "Dir::Cache=$apt")
+    say "Downloading the sources of $*"
+    quietly "${private[@]}" update || true # as in need_packages
+    quietly env -C "$apt/downloads" "${private[@]}" source --download-only "$@" ||
+        die "could not download the sources of $*"
+    local package
+    for package; do
+        rm -f "$sources/$package"_*
+        mv "$apt/downloads/$package"_*.orig.tar.*z* "$sources"
+    done
+    rm -rf "$apt"
+}
+
+# unpack_source PACKAGE PREFIX: prints the folder, under PREFIX, that it unpacked into.
+unpack_source() {
+    local folder=$2/src/$1
+    rm -rf "$folder"
+    mkdir -p "$folder"
+    tar -x -C "$folder" --strip-components=1 --no-same-owner -f \
+        "$(compgen -G "$sources/$1_*.orig.tar.*z*" | head -n 1)" && printf '%s\n' "$folder"
+}
+
+# install_source PACKAGE PREFIX [CMAKE_ARGUMENT...]: builds a fetched CMake project into PREFIX.
+install_source() {
+    local package=$1 prefix=$2 folder
+    shift 2
+    [[ ! -e $prefix/lib/pkgconfig/$package.pc ]] || return 0
+    say "Building $package into ${prefix#"$root"/}"
+    need_build_tools
+    folder=$(unpack_source "$package" "$prefix")
+    quietly cmake -S "$folder" -B "$folder/out" -G Ninja -DCMAKE_BUILD_TYPE=Release \
+        -DCMAKE_INSTALL_PREFIX="$prefix" -DCMAKE_INSTALL_LIBDIR=lib -DBUILD_TESTING=OFF \
+        -DCMAKE_POSITION_INDEPENDENT_CODE=ON -DCMAKE_POLICY_VERSION_MINIMUM=3.5 "$@"
+    quietly cmake --build "$folder/out" --target install
+}
