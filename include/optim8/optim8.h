@@ -193,6 +193,7 @@ static inline o8_config o8_default_config(void) {
 typedef struct o8_step_state {
     double grad_norm;      /* unscaled, before clipping, of the finite elements; 0 if unmeasured */
     int64_t skipped_steps; /* so far */
+    uint64_t nonfinite;    /* elements left out of a step so far, over all tensors */
     int64_t finite_streak; /* steps since the dynamic scale last changed */
     float loss_scale;      /* the dynamic scale for the next loss; 0 stands for the first scale */
     int32_t last_skipped;  /* 1 if the latest step was skipped */
@@ -251,7 +252,8 @@ typedef struct o8_buffer {
 } o8_buffer;
 
 /* From o8_state_describe(). The core's caller points each buffer at zeroed memory, aligned to 8
- * bytes (values and residual: to their element). docs/state-format.md gives the contents. */
+ * bytes (values, scales and residual: to their element). docs/state-format.md gives the contents.
+ */
 typedef struct o8_state {
     size_t struct_size;
 

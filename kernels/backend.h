@@ -1,0 +1,59 @@
+/* What a back end does for src/. */
+#ifndef O8_KERNELS_BACKEND_H
+#define O8_KERNELS_BACKEND_H
+
+#include "kernels/plan.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef struct o8_backend o8_backend;
+
+/* One call's use of a device, from open() to close(). */
+typedef struct o8_session {
+    const o8_backend *backend;
+    o8_device device;
+    void *stream;
+
+    /* Set by open(). */
+    const char *name;
+    int chunk;     /* the fastest kernels need rows of a multiple of this many elements */
+    int alignment; /* and addresses of a multiple of this many bytes */
+    const struct o8_cpu_kernels *cpu_kernels;
+    int previous_device;
+
+    const char *failure; /* static text, set with each status other than O8_OK */
+} o8_session;
+
+struct o8_backend {
+    o8_status (*open)(o8_session *session);
+    void (*close)(o8_session *session);
+
+    /* Zeroed, and aligned to 64 bytes or more. Both wait. */
+    o8_status (*allocate)(o8_session *session, void **memory, size_t bytes);
+    void (*release)(o8_session *session, void *memory);
+    /* Between host and device, either way. Waits for the stream. */
+    o8_status (*copy)(o8_session *session, void *target, const void *source, size_t bytes);
+    /* Waits for every stream of the device. */
+    o8_status (*wait)(o8_session *session);
+    /* Whether kernels can reach this address, as far as the back end can tell. */
+    bool (*can_reach)(o8_session *session, const void *address);
+
+    /* Queues a copy of the step's table, whose size is a multiple of 8, and is done with `table`
+     * when it returns. NULL where kernels read host memory. */
+    o8_status (*upload)(o8_session *session, void *target, const void *table, size_t bytes);
+    /* `slots` is plan->slots in host memory. */
+    o8_status (*run)(o8_session *session, o8_phase phase, const o8_plan *plan,
+                     const o8_slot *slots);
+    o8_status (*convert)(o8_session *session, const o8_conversion *conversion);
+};
+
+extern const o8_backend o8_cpu_backend;
+extern const o8_backend o8_cuda_backend;
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,76 @@
+/* AVX2 with FMA and F16C. */
+#ifndef O8_LANES_AVX2_H
+#define O8_LANES_AVX2_H
+
+#include <immintrin.h>
+
+enum { O8_WIDTH = 8, O8_PACK = 2 };
+#include "kernels/lanes/vector.h"
+
+typedef o8_u o8_mask;
+
+O8_FN o8_f o8_fma(o8_f a, o8_f b, o8_f c) { return _mm256_fmadd_ps(a, b, c); }
+O8_FN o8_f o8_sqrt(o8_f x) { return _mm256_sqrt_ps(x); }
+O8_FN o8_f o8_min(o8_f a, o8_f b) { return _mm256_min_ps(a, b); }
+O8_FN o8_f o8_max(o8_f a, o8_f b) { return _mm256_max_ps(a, b); }
+O8_FN o8_f o8_max_abs(o8_f a, o8_f x) { return o8_max(a, (o8_f)((o8_u)x & ~O8_SIGN_BIT)); }
+O8_FN o8_u o8_min_u(o8_u a, o8_u b) { return (o8_u)_mm256_min_epu32((__m256i)a, (__m256i)b); }
+O8_FN o8_u o8_max_u(o8_u a, o8_u b) { return (o8_u)_mm256_max_epu32((__m256i)a, (__m256i)b); }
+O8_FN o8_mask o8_less(o8_f a, o8_f b) { return (o8_u)(a < b); }
+O8_FN o8_mask o8_less_i(o8_u a, o8_u b) { return (o8_u)((o8_i)a < (o8_i)b); }
+O8_FN o8_mask o8_is_zero(o8_u x) { return (o8_u)(x == 0); }
+O8_FN o8_u o8_select_u(o8_mask mask, o8_u yes, o8_u no) { return (mask & yes) | (~mask & no); }
+O8_FN int o8_count(o8_mask mask) { return __builtin_popcount(_mm256_movemask_ps((__m256)mask)); }
+
+O8_FN o8_f o8_select(o8_mask mask, o8_f yes, o8_f no) {
+    return (o8_f)o8_select_u(mask, (o8_u)yes, (o8_u)no);
+}
+
+O8_FN o8_f o8_lookup8(const float *table, o8_u index) {
+    return _mm256_permutevar8x32_ps(_mm256_loadu_ps(table), (__m256i)index);
+}
+
+O8_FN uint32_t o8_max_lane(o8_u x) {
+    x = o8_max_u(x, (o8_u)_mm256_permute4x64_epi64((__m256i)x, 0x4e));
+    x = o8_max_u(x, (o8_u)_mm256_shuffle_epi32((__m256i)x, 0x4e));
+    return o8_max_u(x, (o8_u)_mm256_shuffle_epi32((__m256i)x, 0xb1))[0];
+}
+
+O8_FN uint32_t o8_min_lane(o8_u x) { return ~o8_max_lane(~x); }
+
+O8_FN void o8_add_squares(double *sums, o8_f x) {
+    __m256d low = _mm256_cvtps_pd(_mm256_castps256_ps128(x));
+    __m256d high = _mm256_cvtps_pd(_mm256_extractf128_ps(x, 1));
+    _mm256_storeu_pd(sums, _mm256_fmadd_pd(low, low, _mm256_loadu_pd(sums)));
+    _mm256_storeu_pd(sums + 4, _mm256_fmadd_pd(high, high, _mm256_loadu_pd(sums + 4)));
+}
+
+O8_FN void o8_unpack_u8(o8_u *lanes, const void *bytes) {
+    O8_EACH_VECTOR (i)
+        lanes[i] =
+            (o8_u)_mm256_cvtepu8_epi32(_mm_loadu_si64((const uint8_t(*)[O8_WIDTH])bytes + i));
+}
+
+O8_FN void o8_unpack_high16(o8_u *lanes, const void *bytes) {
+    __m256i halves = _mm256_permute4x64_epi64(_mm256_loadu_si256((const __m256i_u *)bytes), 0xd8);
+    lanes[0] = (o8_u)_mm256_unpacklo_epi16(_mm256_setzero_si256(), halves);
+    lanes[1] = (o8_u)_mm256_unpackhi_epi16(_mm256_setzero_si256(), halves);
+}
+
+O8_FN void o8_unpack_f16(o8_f *lanes, const void *bytes) {
+    O8_EACH_VECTOR (i) lanes[i] = _mm256_cvtph_ps(_mm_loadu_si128((const __m128i_u *)bytes + i));
+}
+
+O8_FN void o8_pack_u8(void *bytes, const o8_u *lanes) {
+    __m256i halves = _mm256_packus_epi32((__m256i)lanes[0], (__m256i)lanes[1]);
+    __m256i order = _mm256_setr_epi32(0, 4, 1, 5, 0, 0, 0, 0);
+    __m256i packed = _mm256_permutevar8x32_epi32(_mm256_packus_epi16(halves, halves), order);
+    _mm_storeu_si128((__m128i_u *)bytes, _mm256_castsi256_si128(packed));
+}
+
+O8_FN void o8_pack_high16(void *bytes, const o8_u *lanes) {
+    __m256i halves = _mm256_packus_epi32((__m256i)(lanes[0] >> 16), (__m256i)(lanes[1] >> 16));
+    _mm256_storeu_si256((__m256i_u *)bytes, _mm256_permute4x64_epi64(halves, 0xd8));
+}
+
+#endif

@@ -1,0 +1,90 @@
+/* AVX-512 F, BW, DQ and VL. */
+#ifndef O8_LANES_AVX512_H
+#define O8_LANES_AVX512_H
+
+#include <immintrin.h>
+
+enum { O8_WIDTH = 16, O8_PACK = 2 };
+#include "kernels/lanes/vector.h"
+
+typedef __mmask16 o8_mask;
+
+O8_FN o8_f o8_fma(o8_f a, o8_f b, o8_f c) { return _mm512_fmadd_ps(a, b, c); }
+O8_FN o8_f o8_sqrt(o8_f x) { return _mm512_sqrt_ps(x); }
+O8_FN o8_f o8_min(o8_f a, o8_f b) { return _mm512_min_ps(a, b); }
+O8_FN o8_f o8_max(o8_f a, o8_f b) { return _mm512_max_ps(a, b); }
+O8_FN o8_f o8_max_abs(o8_f a, o8_f x) { return _mm512_range_ps(a, x, 0x0b); }
+O8_FN o8_u o8_min_u(o8_u a, o8_u b) { return (o8_u)_mm512_min_epu32((__m512i)a, (__m512i)b); }
+O8_FN o8_u o8_max_u(o8_u a, o8_u b) { return (o8_u)_mm512_max_epu32((__m512i)a, (__m512i)b); }
+O8_FN o8_mask o8_less(o8_f a, o8_f b) { return _mm512_cmp_ps_mask(a, b, _CMP_LT_OQ); }
+O8_FN o8_mask o8_less_i(o8_u a, o8_u b) { return _mm512_cmplt_epi32_mask((__m512i)a, (__m512i)b); }
+O8_FN o8_mask o8_is_zero(o8_u x) { return _mm512_testn_epi32_mask((__m512i)x, (__m512i)x); }
+O8_FN o8_f o8_select(o8_mask mask, o8_f yes, o8_f no) { return _mm512_mask_mov_ps(no, mask, yes); }
+O8_FN int o8_count(o8_mask mask) { return __builtin_popcount(mask); }
+O8_FN uint32_t o8_max_lane(o8_u x) { return _mm512_reduce_max_epu32((__m512i)x); }
+O8_FN uint32_t o8_min_lane(o8_u x) { return _mm512_reduce_min_epu32((__m512i)x); }
+
+O8_FN o8_u o8_select_u(o8_mask mask, o8_u yes, o8_u no) {
+    return (o8_u)_mm512_mask_mov_epi32((__m512i)no, mask, (__m512i)yes);
+}
+
+O8_FN o8_f o8_lookup8(const float *table, o8_u index) {
+    return _mm512_permutexvar_ps((__m512i)index, _mm512_broadcast_f32x8(_mm256_loadu_ps(table)));
+}
+
+O8_FN void o8_add_squares(double *sums, o8_f x) {
+    __m512d low = _mm512_cvtps_pd(_mm512_castps512_ps256(x));
+    __m512d high = _mm512_cvtps_pd(_mm512_extractf32x8_ps(x, 1));
+    _mm512_storeu_pd(sums, _mm512_fmadd_pd(low, low, _mm512_loadu_pd(sums)));
+    _mm512_storeu_pd(sums + 8, _mm512_fmadd_pd(high, high, _mm512_loadu_pd(sums + 8)));
+}
+
+O8_FN void o8_unpack_u8(o8_u *lanes, const void *bytes) {
+    O8_EACH_VECTOR (i)
+        lanes[i] = (o8_u)_mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i_u *)bytes + i));
+}
+
+O8_FN void o8_unpack_high16(o8_u *lanes, const void *bytes) {
+    __m512i halves = _mm512_loadu_si512(bytes);
+    O8_EACH_VECTOR (i) {
+        o8_u source = (o8_iota() + (uint32_t)(i * O8_WIDTH)) << 16;
+        lanes[i] = (o8_u)_mm512_maskz_permutexvar_epi16(0xaaaaaaaaU, (__m512i)source, halves);
+    }
+}
+
+O8_FN void o8_unpack_f16(o8_f *lanes, const void *bytes) {
+    O8_EACH_VECTOR (i) lanes[i] = _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i_u *)bytes + i));
+}
+
+O8_FN void o8_pack_u8(void *bytes, const o8_u *lanes) {
+    __m512i halves = _mm512_packus_epi32((__m512i)lanes[0], (__m512i)lanes[1]);
+    __m512i order = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 0, 0, 0, 0, 0, 0, 0, 0);
+    __m512i packed = _mm512_permutexvar_epi32(order, _mm512_packus_epi16(halves, halves));
+    _mm256_storeu_si256((__m256i_u *)bytes, _mm512_castsi512_si256(packed));
+}
+
+O8_FN void o8_pack_high16(void *bytes, const o8_u *lanes) {
+    o8_u odd_halves = o8_iota() * 0x00040004U + 0x00030001U;
+    _mm512_storeu_si512(bytes, _mm512_permutex2var_epi16((__m512i)lanes[0], (__m512i)odd_halves,
+                                                         (__m512i)lanes[1]));
+}
+
+/* Masked moves keep a row's ragged end free of calls, which would spill every vector register. */
+#define O8_NATIVE_PARTIAL_COPY
+O8_FN __mmask64 o8_first_bytes(int count) { return count >= 64 ? ~0ULL : (1ULL << count) - 1; }
+
+O8_FN void o8_copy_in(char *padded, int capacity, const char *source, int bytes) {
+    for (int at = 0; at < capacity; at += 64) {
+        __m512i part = _mm512_setzero_si512();
+        if (at < bytes) part = _mm512_maskz_loadu_epi8(o8_first_bytes(bytes - at), source + at);
+        _mm512_storeu_si512(padded + at, part);
+    }
+}
+
+O8_FN void o8_copy_out(char *target, const char *padded, int bytes) {
+    for (int at = 0; at < bytes; at += 64)
+        _mm512_mask_storeu_epi8(target + at, o8_first_bytes(bytes - at),
+                                _mm512_loadu_si512(padded + at));
+}
+
+#endif

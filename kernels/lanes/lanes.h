@@ -1,0 +1,59 @@
+/* The lane types, which let rules and codecs be written once. The build picks one set for each
+ * translation unit. Every operation is exact or correctly rounded, so all sets give the same bits.
+ *
+ * A block is worked on by a team: one CPU thread, or the 32 threads of a warp. Each member takes
+ * chunks of O8_PACK vectors, each of O8_WIDTH consecutive elements.
+ *
+ *   o8_f, o8_u, o8_mask    floats, uint32s and flags; C's operators work on the first two
+ *   o8_splat[_u], o8_iota  a scalar in every lane; 0, 1, 2...
+ *   o8_bits, o8_from_bits  reinterpret
+ *   o8_to_float            from a signed integer
+ *   o8_truncate            to a signed integer, towards zero
+ *   o8_fma, o8_sqrt
+ *   o8_min, o8_max         undefined for NaN and for zeros of opposite sign
+ *   o8_max_abs(a, x)       max(a, |x|) for a >= 0
+ *   o8_min_u, o8_max_u
+ *   o8_less, o8_less_i     on floats (false for NaN); on signed integers
+ *   o8_is_zero, o8_select[_u], o8_count
+ *   o8_add_low16           adds the low halves, which wrap; the second high half must be zero
+ *   o8_lookup8             a table entry, by the low three bits of the index
+ *   o8_max_lane, o8_min_lane
+ *   o8_add_squares         onto O8_WIDTH doubles
+ *   o8_[un]pack_u8, _high16, _u32
+ *                          a chunk to or from memory; 16-bit elements sit in the lanes' high halves
+ *   o8_unpack_f16          where O8_NATIVE_F16 is defined
+ *
+ * The f64 set has only what rules need. */
+#ifndef O8_LANES_LANES_H
+#define O8_LANES_LANES_H
+
+#include "kernels/lanes/inline.h"
+
+#include <float.h>
+#include <math.h>
+
+#define O8_EACH_VECTOR(i)                                                                          \
+    O8_UNROLL                                                                                      \
+    for (int i = 0; (i) < O8_PACK; (i)++)
+
+#if defined(O8_LANES_AVX512)
+#include "kernels/lanes/avx512.h"
+#elif defined(O8_LANES_AVX2)
+#include "kernels/lanes/avx2.h"
+#elif defined(O8_LANES_NEON)
+#include "kernels/lanes/neon.h"
+#elif defined(O8_LANES_F64)
+#include "kernels/lanes/f64.h"
+#else
+#include "kernels/lanes/scalar.h"
+#endif
+
+enum { O8_CHUNK = O8_PACK * O8_WIDTH };
+
+#ifdef O8_ON_CUDA
+#include "kernels/lanes/warp_team.h"
+#else
+#include "kernels/lanes/solo_team.h"
+#endif
+
+#endif

@@ -1,0 +1,94 @@
+/* The apply phase: decode, update, write the weight, encode, in one pass over memory. */
+#ifndef O8_PHASES_APPLY_H
+#define O8_PHASES_APPLY_H
+
+#include "kernels/phases/operands.h"
+
+/* True if every element is usable. False also for some chunks that merely come close. */
+O8_FN bool o8_is_tame(const o8_element *elements) {
+    o8_f squares = elements[0].grad * elements[0].grad;
+    O8_EACH_VECTOR (i)
+        if (i > 0) squares = o8_fma(elements[i].grad, elements[i].grad, squares);
+    return o8_count(o8_less(squares, o8_splat(0x1p127F))) == O8_WIDTH;
+}
+
+/* Returns how many elements were left out. */
+O8_FN int o8_advance_chunk(const o8_rule_spec *spec, const o8_formats *formats, const o8_f *k,
+                           o8_place place, o8_element *elements,
+                           o8_f number[O8_PACK][O8_MAX_STATES]) {
+    if (O8_LIKELY(o8_is_whole(place) && o8_is_tame(elements))) {
+        O8_EACH_VECTOR (i) {
+            o8_advance(spec, &elements[i], k);
+            o8_to_numbers(formats, elements[i].state, k[O8_EPS], number[i]);
+        }
+        return 0;
+    }
+    int left_out = O8_CHUNK;
+    O8_EACH_VECTOR (i) {
+        left_out -= o8_count(o8_advance_usable(spec, &elements[i], k));
+        o8_to_numbers(formats, elements[i].state, k[O8_EPS], number[i]);
+        O8_EACH_STATE (s, formats->count) number[i][s] = o8_clear_padding(number[i][s], place, i);
+    }
+    return left_out;
+}
+
+O8_FN void o8_zero_chunk(const o8_floats *grad, o8_place place) {
+    o8_u zeros[O8_PACK] = O8_ZERO;
+    o8_store(grad->data, grad->dtype == O8_F32 ? 4 : 2, place, zeros);
+}
+
+O8_FN void o8_zero_blocks(const o8_operands *operands, o8_cursor cursor) {
+    for (; cursor.blocks_left > 0; o8_next_block(&cursor)) {
+        O8_EACH_CHUNK (chunk, &cursor)
+            o8_zero_chunk(&operands->grad, o8_place_of(&cursor, chunk, operands->regular));
+    }
+}
+
+O8_FN void o8_apply(const o8_plan *plan, uint32_t job_index, int64_t first_block, int block_count,
+                    o8_rule_spec spec, o8_flavour flavour) {
+    const o8_job *job = &plan->jobs[job_index];
+    const o8_decision *decision = &plan->decisions[job_index];
+    const o8_operands operands = o8_operands_of(job, flavour);
+    const o8_formats formats = o8_formats_of(&spec, o8_storage_of(flavour));
+    const bool zero_grad = plan->config.zero_grad;
+    o8_cursor cursor = o8_cursor_over(&operands.state, first_block, block_count);
+    if (decision->skip) {
+        if (zero_grad) o8_zero_blocks(&operands, cursor);
+        return;
+    }
+
+    const uint32_t *phase = decision->dither_phase;
+    const uint32_t weight_phase = phase[O8_WEIGHT_QUANTITY];
+    const o8_dithering dithering = {true, {phase[0], phase[1], phase[2]}, job->first_index};
+    o8_f k[O8_COEFS];
+    o8_load_coefficients(k, decision);
+    int left_out = 0;
+
+    for (; cursor.blocks_left > 0; o8_next_block(&cursor)) {
+        o8_block_scales scales = o8_load_scales(&operands.state, &formats, cursor.block);
+        o8_dither dither =
+            o8_dither_from(O8_WEIGHT_QUANTITY, weight_phase,
+                           dithering.first_index + cursor.at + o8_chunk_offset(0), 0);
+        o8_extents extents = o8_empty_extents();
+        o8_pending pending;
+        O8_EACH_CHUNK (chunk, &cursor) {
+            o8_place place = o8_place_of(&cursor, chunk, operands.regular);
+            o8_element elements[O8_PACK];
+            o8_f number[O8_PACK][O8_MAX_STATES];
+            o8_f weight[O8_PACK];
+            o8_load_elements(elements, &operands, &formats, &scales, k, place);
+            left_out += o8_advance_chunk(&spec, &formats, k, place, elements, number);
+            O8_EACH_VECTOR (i) weight[i] = elements[i].weight;
+            o8_store_floats(&operands.weight, place, weight, &dither);
+            o8_hand_in(&pending, &extents, &operands.state, &formats, chunk, place, number);
+            if (zero_grad) o8_zero_chunk(&operands.grad, place);
+        }
+        o8_encoders encoders =
+            o8_settle_scales(&operands.state, &formats, cursor.block, &extents, true);
+        o8_encode_block(&operands.state, &formats, &cursor, &pending, &encoders, &dithering,
+                        operands.regular);
+    }
+    o8_report_left_out(plan, job, left_out);
+}
+
+#endif

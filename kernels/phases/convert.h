@@ -1,0 +1,124 @@
+/* Conversions outside a step: quantizing, state to and from fp32, and master weights. */
+#ifndef O8_PHASES_CONVERT_H
+#define O8_PHASES_CONVERT_H
+
+#include "kernels/phases/floats.h"
+#include "kernels/phases/state.h"
+
+/* Zeroes the lanes of `x` that `keep` does not have, and counts them. */
+O8_FN o8_f o8_reject_unless(o8_mask keep, o8_f x, int *rejected) {
+    *rejected += O8_WIDTH - o8_count(keep);
+    return o8_select(keep, x, o8_splat(0));
+}
+
+/* Like o8_to_numbers(), for values from outside. Returns how many have no code. */
+O8_FN int o8_admit(const o8_formats *formats, o8_f *value, o8_f eps, o8_f *number) {
+    int rejected = 0;
+    O8_EACH_STATE (s, formats->count) {
+        value[s] = o8_reject_unless(o8_is_finite(value[s]), value[s] + 0.0F, &rejected); /* no -0 */
+        if (!formats->state[s].is_signed)
+            value[s] = o8_reject_unless(o8_less_i(o8_splat_u(UINT32_MAX), o8_bits(value[s])),
+                                        value[s], &rejected);
+    }
+    o8_to_numbers(formats, value, eps, number);
+    O8_EACH_STATE (s, o8_scale_words(formats) ? formats->count : 0)
+        number[s] =
+            o8_reject_unless(o8_less(o8_abs(number[s]), o8_splat(0x1p127F)), number[s], &rejected);
+    return rejected;
+}
+
+O8_FN void o8_encode_blocks(const o8_conversion *conversion, const o8_formats *formats,
+                            o8_cursor cursor) {
+    const o8_blocks state = conversion->state;
+    const o8_f eps = o8_splat((float)conversion->ratio_eps);
+    const o8_dithering nearest = O8_ZERO;
+    const bool writes = conversion->direction == O8_ENCODE;
+    o8_floats plain[O8_MAX_STATES];
+    O8_EACH_STATE (s, O8_MAX_STATES)
+        plain[s] = o8_plain_floats(conversion->plain[s].data, conversion->plain[s].dtype);
+    int rejected = 0;
+    for (; cursor.blocks_left > 0; o8_next_block(&cursor)) {
+        o8_extents extents = o8_empty_extents();
+        o8_pending pending;
+        O8_EACH_CHUNK (chunk, &cursor) {
+            o8_place place = o8_place_of(&cursor, chunk, false);
+            o8_f loaded[O8_MAX_STATES][O8_PACK] = O8_ZERO;
+            o8_f number[O8_PACK][O8_MAX_STATES] = O8_ZERO;
+            O8_EACH_STATE (s, formats->count) o8_load_floats(loaded[s], &plain[s], place);
+            O8_EACH_VECTOR (i) {
+                o8_f value[O8_MAX_STATES] = {loaded[0][i], loaded[1][i], loaded[2][i]};
+                rejected += o8_admit(formats, value, eps, number[i]);
+            }
+            if (writes) o8_hand_in(&pending, &extents, &state, formats, chunk, place, number);
+        }
+        if (!writes) continue;
+        o8_encoders encoders = o8_settle_scales(&state, formats, cursor.block, &extents, false);
+        o8_encode_block(&state, formats, &cursor, &pending, &encoders, &nearest, false);
+    }
+    if (rejected && conversion->rejected) o8_atomic_add(conversion->rejected, (uint64_t)rejected);
+}
+
+O8_FN void o8_decode_blocks(const o8_conversion *conversion, const o8_formats *formats,
+                            o8_cursor cursor) {
+    const o8_blocks state = conversion->state;
+    const o8_f eps = o8_splat(conversion->header ? (float)conversion->header->ratio_eps : 0);
+    o8_dither unused = o8_no_dither(0);
+    o8_floats plain[O8_MAX_STATES];
+    O8_EACH_STATE (s, O8_MAX_STATES)
+        plain[s] = o8_plain_floats(conversion->plain[s].data, conversion->plain[s].dtype);
+    for (; cursor.blocks_left > 0; o8_next_block(&cursor)) {
+        o8_block_scales scales = o8_load_scales(&state, formats, cursor.block);
+        O8_EACH_CHUNK (chunk, &cursor) {
+            o8_place place = o8_place_of(&cursor, chunk, false);
+            o8_f value[O8_PACK][O8_MAX_STATES] = O8_ZERO;
+            o8_load_state(value, &state, formats, &scales, eps, place);
+            O8_EACH_STATE (s, formats->count) {
+                o8_f column[O8_PACK];
+                O8_EACH_VECTOR (i) column[i] = value[i][s] + 0.0F; /* no -0 */
+                if (plain[s].data) o8_store_floats(&plain[s], place, column, &unused);
+            }
+        }
+    }
+}
+
+O8_FN void o8_copy_blocks(const o8_conversion *conversion, o8_cursor cursor) {
+    const o8_floats source = conversion->plain[0];
+    const o8_floats target = conversion->plain[1];
+    o8_dither nearest = o8_no_dither(0);
+    for (; cursor.blocks_left > 0; o8_next_block(&cursor)) {
+        O8_EACH_CHUNK (chunk, &cursor) {
+            o8_place place = o8_place_of(&cursor, chunk, false);
+            o8_f x[O8_PACK];
+            o8_load_floats(x, &source, place);
+            o8_store_floats(&target, place, x, &nearest);
+        }
+    }
+}
+
+O8_FN void o8_code_blocks(const o8_conversion *conversion, o8_formats formats, o8_cursor cursor) {
+    if (conversion->direction == O8_DECODE)
+        o8_decode_blocks(conversion, &formats, cursor);
+    else
+        o8_encode_blocks(conversion, &formats, cursor);
+}
+
+O8_FN void o8_convert(const o8_conversion *conversion, int64_t first_block, int block_count) {
+    o8_cursor cursor = o8_cursor_over(&conversion->state, first_block, block_count);
+    o8_format format = conversion->formats.state[0];
+    /* o8_quantize() may be in a training loop, so its four formats get loops of their own. */
+    bool alone = conversion->formats.count == 1 && format.form == O8_AS_IS;
+    if (conversion->direction == O8_COPY)
+        o8_copy_blocks(conversion, cursor);
+    else if (alone && format.code == O8_CODE_COMPANDED)
+        o8_code_blocks(conversion, o8_standalone_formats(O8_CODE_COMPANDED, true), cursor);
+    else if (alone && format.code == O8_CODE_RANGE)
+        o8_code_blocks(conversion, o8_standalone_formats(O8_CODE_RANGE, false), cursor);
+    else if (alone && format.code == O8_CODE_DYNAMIC && format.is_signed)
+        o8_code_blocks(conversion, o8_standalone_formats(O8_CODE_DYNAMIC, true), cursor);
+    else if (alone && format.code == O8_CODE_DYNAMIC)
+        o8_code_blocks(conversion, o8_standalone_formats(O8_CODE_DYNAMIC, false), cursor);
+    else
+        o8_code_blocks(conversion, conversion->formats, cursor);
+}
+
+#endif

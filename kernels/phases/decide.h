@@ -1,0 +1,94 @@
+/* The phases that run once for each job: finishing its sums, and deciding its coefficients. */
+#ifndef O8_PHASES_DECIDE_H
+#define O8_PHASES_DECIDE_H
+
+#include "kernels/phases/percentile.h"
+#include "kernels/phases/verdict.h"
+#include "kernels/rules/table.h"
+
+O8_FN bool o8_variant_measures(int variant) {
+#define O8_MEASURES(name, spec) || (variant == O8_VARIANT_##name && (spec).measure)
+    return false O8_VARIANTS(O8_MEASURES);
+}
+
+/* One team calls it. A job that was not measured gets zeros, so that every rank's buffer is whole.
+ */
+O8_FN void o8_sum_job(const o8_plan *plan, uint32_t job_index, o8_phase phase) {
+    const o8_job *job = &plan->jobs[job_index];
+    bool of_grads = phase == O8_SUM_GRADS;
+    bool measured = job->header && (of_grads ? o8_measures_grad(plan, job)
+                                             : o8_variant_measures(job->variant) &&
+                                                   !plan->decisions[job_index].skip);
+    int64_t tiles = measured ? o8_tile_count(job->state.rows, job->state.row_length) : 0;
+    const double *tile_sums = o8_sums_of_tile(plan, job, 0);
+    double first = o8_total_of_column(tile_sums, tiles);
+    o8_store_sums((of_grads ? plan->grad_sums : plan->rule_sums) + (size_t)job_index * O8_SUMS,
+                  first, o8_total_of_column(tile_sums + 1, tiles));
+}
+
+O8_FN void o8_let_rule_decide(o8_rule_spec spec, double *k, const o8_occasion *occasion,
+                              const double *sums) {
+    spec.prepare(k, occasion);
+    if (spec.adjust && sums) spec.adjust(k, occasion, sums);
+}
+
+O8_FN void o8_store_coefficients(o8_decision *decision, const double *k, bool as_double) {
+    O8_UNROLL
+    for (int i = 0; i < O8_COEFS; i++) {
+        if (as_double)
+            decision->k.f64[i] = k[i];
+        else
+            decision->k.f32[i] = k[i] > FLT_MAX ? FLT_MAX : (float)k[i];
+    }
+}
+
+/* Without `final` it only proposes, for the rules' measuring, and leaves the job's state alone. */
+O8_FN void o8_decide_job(const o8_plan *plan, uint32_t job_index, bool final) {
+    const o8_job *job = &plan->jobs[job_index];
+    o8_decision *decision = &plan->decisions[job_index];
+    o8_verdict verdict = o8_verdict_of(plan);
+    decision->skip = verdict.skip || !job->header;
+    if (decision->skip) return;
+
+    const o8_options *options = &plan->options[job->options];
+    const o8_occasion occasion = {options, job->header->step + 1, (double)job->global_size};
+    double scale = verdict.grad_scale;
+    if (job->history)
+        scale *= o8_percentile_factor(job->history,
+                                      sqrt(plan->grad_sums[(size_t)job_index * O8_SUMS]) * scale,
+                                      options->percentile_clipping, final);
+    double lr = options->lr_pointer ? *options->lr_pointer : options->lr;
+    double k[O8_COEFS] = O8_ZERO;
+    k[O8_GRAD_SCALE] = options->maximize ? -scale : scale;
+    k[O8_COUPLED_DECAY] = options->decoupled_weight_decay ? 0 : options->weight_decay;
+    k[O8_DECAY] = options->decoupled_weight_decay ? lr * options->weight_decay : 0;
+    k[O8_STEP] = lr;
+    k[O8_EPS] = options->eps;
+    k[O8_PREVIOUS_EPS] = job->header->ratio_eps;
+
+    const double *sums = final ? plan->rule_sums + (size_t)job_index * O8_SUMS : NULL;
+#define O8_DECIDE_CASE(name, spec)                                                                 \
+    case O8_VARIANT_##name: o8_let_rule_decide(spec, k, &occasion, sums); break;
+    switch (job->variant) {
+        O8_VARIANTS(O8_DECIDE_CASE)
+    default: break;
+    }
+    if (k[O8_EPS] < O8_SMALLEST_EPS) k[O8_EPS] = O8_SMALLEST_EPS;
+    o8_store_coefficients(decision, k, job->flavour == O8_FLAVOUR_f64);
+    if (!final) return;
+
+    for (int quantity = 0; quantity < O8_QUANTITIES; quantity++)
+        decision->dither_phase[quantity] =
+            o8_dither_phase(quantity, plan->config.seed, job->id, occasion.step);
+    job->header->step = occasion.step;
+    job->header->ratio_eps = k[O8_EPS];
+}
+
+O8_FN void o8_decide(const o8_plan *plan, uint32_t item, o8_phase phase) {
+    if (item < plan->job_count)
+        o8_decide_job(plan, item, phase == O8_DECIDE);
+    else
+        o8_record_step(plan);
+}
+
+#endif

@@ -1,0 +1,95 @@
+/* Loads and stores a chunk of weights or gradients. Fetching and reading are apart so that a GPU
+ * has all loads under way before it waits for one. */
+#ifndef O8_PHASES_FLOATS_H
+#define O8_PHASES_FLOATS_H
+
+#include "kernels/plan.h"
+#include "quant/dither.h"
+#include "quant/half.h"
+
+O8_FN const void *o8_fetch_floats(o8_staging *staging, const o8_floats *floats, o8_place place) {
+    bool master = floats->rounding == O8_ROUND_MASTER;
+    return o8_fetch(staging, master ? floats->extra : floats->data,
+                    master || floats->dtype == O8_F32 ? 4 : 2, place);
+}
+
+O8_FN void o8_apply_residual(o8_u *half, const o8_floats *floats, o8_place place) {
+    int width = o8_residual_width(floats->rounding);
+    o8_staging staging;
+    o8_u residual[O8_PACK];
+    o8_unpack(residual, o8_fetch(&staging, floats->extra, width, place), width);
+    O8_EACH_VECTOR (i)
+        half[i] = o8_add_residual(half[i], width == 1 ? residual[i] << 8 : residual[i] >> 16);
+}
+
+O8_FN void o8_read_floats(o8_f *x, const void *fetched, const o8_floats *floats, o8_place place) {
+    o8_u bits[O8_PACK];
+    bool has_residual = o8_residual_width(floats->rounding) > 0;
+    if (floats->dtype == O8_F32 || floats->rounding == O8_ROUND_MASTER) {
+        o8_unpack_u32(bits, fetched);
+        O8_EACH_VECTOR (i) x[i] = o8_from_bits(bits[i]);
+        return;
+    }
+#ifdef O8_NATIVE_F16
+    if (floats->dtype == O8_F16 && !has_residual) {
+        o8_unpack_f16(x, fetched);
+        return;
+    }
+#endif
+    o8_unpack_high16(bits, fetched);
+    if (has_residual) o8_apply_residual(bits, floats, place);
+    O8_EACH_VECTOR (i) x[i] = o8_from_long_half(bits[i], floats->dtype);
+}
+
+O8_FN void o8_load_floats(o8_f *x, const o8_floats *floats, o8_place place) {
+    o8_staging staging;
+    o8_read_floats(x, o8_fetch_floats(&staging, floats, place), floats, place);
+}
+
+O8_FN void o8_store_words(void *array, o8_place place, const o8_f *x) {
+    o8_u bits[O8_PACK];
+    O8_EACH_VECTOR (i) bits[i] = o8_bits(x[i]);
+    o8_store(array, 4, place, bits);
+}
+
+/* Stores the residual, and leaves the rounded weights in `half`. */
+O8_FN void o8_split_off_residual(o8_u *half, const o8_floats *floats, o8_place place,
+                                 o8_dither *dither) {
+    o8_u residual[O8_PACK];
+    if (floats->rounding == O8_ROUND_RESIDUAL8) {
+        O8_EACH_VECTOR (i) half[i] += o8_dither_next(dither) >> 8;
+        O8_EACH_VECTOR (i) residual[i] = half[i] >> 8 & 0xffU;
+        o8_store(floats->extra, 1, place, residual);
+    } else {
+        O8_EACH_VECTOR (i) residual[i] = half[i] << 16;
+        o8_store(floats->extra, 2, place, residual);
+    }
+    O8_EACH_VECTOR (i) half[i] = o8_round_half_for_residual(half[i]);
+}
+
+/* `dither` has a high half of zero. */
+O8_FN void o8_store_floats(const o8_floats *floats, o8_place place, const o8_f *x,
+                           o8_dither *dither) {
+    o8_u half[O8_PACK];
+    if (floats->dtype == O8_F32) {
+        o8_store_words(floats->data, place, x);
+        return;
+    }
+    if (floats->rounding == O8_ROUND_STOCHASTIC) {
+        /* A NaN here was read as bf16 and left alone, so the sum cannot carry out of its payload.
+         */
+        O8_EACH_VECTOR (i)
+            half[i] = floats->dtype == O8_F16 ? o8_to_long_f16(x[i], false) : o8_bits(x[i]);
+        O8_EACH_VECTOR (i) half[i] += o8_dither_next(dither);
+    } else if (o8_residual_width(floats->rounding)) {
+        O8_EACH_VECTOR (i) half[i] = o8_to_long_half(x[i], floats->dtype, false);
+        o8_split_off_residual(half, floats, place, dither);
+    } else {
+        if (floats->rounding == O8_ROUND_MASTER) o8_store_words(floats->extra, place, x);
+        O8_EACH_VECTOR (i)
+            half[i] = o8_round_half_to_even(o8_to_long_half(x[i], floats->dtype, true));
+    }
+    o8_store(floats->data, 2, place, half);
+}
+
+#endif

@@ -1,0 +1,198 @@
+/* What the host hands to a back end for one step, or for one conversion. Plain data, the same for
+ * the CPU and for CUDA. All pointers are to device memory. */
+#ifndef O8_KERNELS_PLAN_H
+#define O8_KERNELS_PLAN_H
+
+#include "quant/dither_keys.h"
+#include "quant/format.h"
+
+#include <optim8/optim8.h>
+
+/* The unit of work. It also fixes the order of sums, so changing it changes their last bits. */
+enum { O8_TILE_BLOCKS = 32 };
+
+/* An array of floats of any dtype, with whatever makes 16-bit weights more precise. */
+typedef struct o8_floats {
+    void *data;
+    void *extra; /* the residual or the master weights, as `rounding` says */
+    o8_dtype dtype;
+    o8_rounding rounding;
+} o8_floats;
+
+O8_FN o8_floats o8_plain_floats(void *data, o8_dtype dtype) {
+    o8_floats floats = {data, NULL, dtype, O8_ROUND_NEAREST};
+    return floats;
+}
+
+O8_FN int o8_residual_width(o8_rounding rounding) {
+    if (rounding == O8_ROUND_RESIDUAL8) return 1;
+    return rounding == O8_ROUND_RESIDUAL16 ? 2 : 0;
+}
+
+/* A tensor's state arrays. */
+typedef struct o8_blocks {
+    void *values[O8_MAX_STATES];
+    uint32_t *scales;
+    int64_t rows, row_length;
+} o8_blocks;
+
+/* The latest gradient norms, in ascending order. All zero is empty. */
+typedef struct o8_history {
+    double norm[O8_NORM_HISTORY];
+    uint64_t recorded;                /* ever */
+    uint8_t arrival[O8_NORM_HISTORY]; /* `recorded` at that time, modulo the capacity */
+    uint8_t unused[4];
+} o8_history;
+
+/* Each variant of a rule is compiled in these flavours. The first two take only the default codec
+ * and rounding and whole, aligned chunks, and have no other case to test for. */
+#define O8_FLOAT_FLAVOURS(X, ...)                                                                  \
+    X(f32, __VA_ARGS__)                                                                            \
+    X(bf16, __VA_ARGS__) X(adaptive, __VA_ARGS__) X(dynamic, __VA_ARGS__) X(plain, __VA_ARGS__)
+
+#define O8_FLAVOUR_ID(name, ...) O8_FLAVOUR_##name,
+typedef enum o8_flavour {
+    O8_FLOAT_FLAVOURS(O8_FLAVOUR_ID, ) O8_FLAVOUR_f64,
+    O8_FLAVOUR_COUNT
+} o8_flavour;
+
+/* One tensor of the step. */
+typedef struct o8_job {
+    o8_floats weight;
+    void *grad;
+    o8_blocks state;
+    o8_state_header *header; /* NULL if the tensor sits this step out */
+    o8_history *history;     /* NULL without percentile clipping */
+    int64_t first_index;     /* of a shard's first element in its tensor */
+    int64_t global_size;
+    int64_t first_tile;
+    uint64_t id;
+    uint32_t options; /* index */
+    uint8_t grad_dtype, variant, flavour;
+} o8_job;
+
+/* The jobs that have tiles, grouped by kernel. One more entry at the end holds the total. */
+typedef struct o8_slot {
+    int64_t first_tile;
+    uint32_t job;
+    uint8_t variant, flavour;
+} o8_slot;
+
+/* The coefficients that every rule has. Its own start at O8_RULE_COEFS. */
+enum {
+    O8_GRAD_SCALE,
+    O8_COUPLED_DECAY,
+    O8_DECAY,
+    O8_STEP,
+    O8_EPS,
+    O8_PREVIOUS_EPS, /* the one that the stored ratios were taken with */
+    O8_RULE_COEFS,
+    O8_COEFS = O8_RULE_COEFS + 8
+};
+
+/* No root of a normal float is much smaller, so under this an update could divide by nothing. */
+#define O8_SMALLEST_EPS 0x1p-60
+
+/* What the decide phase leaves for a job's tiles. */
+typedef struct o8_decision {
+    union {
+        float f32[O8_COEFS];
+        double f64[O8_COEFS];
+    } k;
+    uint32_t dither_phase[O8_QUANTITIES];
+    bool skip;
+} o8_decision;
+
+/* What holds for all tensors of the step. */
+typedef struct o8_verdict {
+    double grad_scale; /* unscales, and clips by the global norm */
+    double grad_norm;
+    bool overflow, skip;
+} o8_verdict;
+
+enum { O8_SUMS = 2 }; /* for each job and round */
+
+typedef struct o8_plan {
+    o8_config config;
+    uint32_t job_count, slot_count, options_count;
+    bool measures_all; /* gradients, and not only those with a history */
+    bool has_verdict;  /* otherwise nothing can scale or skip the whole step */
+
+    const o8_job *jobs;
+    const o8_slot *slots;
+    const o8_options *options;
+    o8_step_state *step_state;
+
+    o8_verdict *verdict;
+    o8_decision *decisions;
+    double *tile_sums;
+    double *grad_sums; /* of squares, and the count of non-finite elements */
+    double *rule_sums;
+} o8_plan;
+
+/* In order. A step runs those that its options need. */
+typedef enum o8_phase {
+    O8_MEASURE_GRADS, /* for each tile */
+    O8_SUM_GRADS,     /* for each job */
+    O8_JUDGE,         /* once */
+    O8_PROPOSE,       /* for each job: decide, but change no state */
+    O8_MEASURE_RULES, /* for each tile */
+    O8_SUM_RULES,     /* for each job */
+    O8_DECIDE,        /* for each job, and once more for the step state */
+    O8_APPLY          /* for each tile */
+} o8_phase;
+
+typedef enum o8_direction {
+    O8_CHECK,  /* count the values that O8_ENCODE would reject */
+    O8_ENCODE, /* from `plain` to `state` */
+    O8_DECODE, /* from `state` to `plain` */
+    O8_COPY    /* from plain[0] to plain[1], with the shape of `state` */
+} o8_direction;
+
+typedef struct o8_conversion {
+    o8_direction direction;
+    o8_formats formats;
+    o8_blocks state;
+    o8_floats plain[O8_MAX_STATES];
+    const o8_state_header *header; /* for decoding ratios */
+    double ratio_eps;              /* for encoding them */
+    uint64_t *rejected;
+} o8_conversion;
+
+O8_HOST_FN int64_t o8_divide_up(int64_t count, int64_t unit) { return (count + unit - 1) / unit; }
+
+O8_HOST_FN int64_t o8_block_count(int64_t rows, int64_t row_length) {
+    return rows * o8_divide_up(row_length, O8_BLOCK_SIZE);
+}
+
+O8_HOST_FN int64_t o8_tile_count(int64_t rows, int64_t row_length) {
+    return o8_divide_up(o8_block_count(rows, row_length), O8_TILE_BLOCKS);
+}
+
+O8_HOST_FN int o8_dtype_width(o8_dtype dtype) {
+    if (dtype == O8_F64) return 8;
+    return dtype == O8_F32 ? 4 : 2;
+}
+
+O8_HOST_FN bool o8_runs_over_tiles(o8_phase phase) {
+    return phase == O8_MEASURE_GRADS || phase == O8_MEASURE_RULES || phase == O8_APPLY;
+}
+
+/* For the other phases. */
+O8_HOST_FN uint32_t o8_item_count(const o8_plan *plan, o8_phase phase) {
+    return phase == O8_JUDGE ? 1 : plan->job_count + (phase == O8_DECIDE);
+}
+
+/* The slot in [first, end) that holds `tile`. */
+O8_FN uint32_t o8_find_slot(const o8_slot *slots, uint32_t first, uint32_t end, int64_t tile) {
+    while (end - first > 1) {
+        uint32_t middle = first + (end - first) / 2;
+        if (slots[middle].first_tile <= tile)
+            first = middle;
+        else
+            end = middle;
+    }
+    return first;
+}
+
+#endif

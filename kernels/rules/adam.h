@@ -1,0 +1,65 @@
+/* Adam (Kingma and Ba 2015), AdamW (Loshchilov and Hutter 2019) and AMSGrad (Reddi et al. 2018). */
+#ifndef O8_RULES_ADAM_H
+#define O8_RULES_ADAM_H
+
+#include "kernels/rules/rule.h"
+
+enum {
+    O8_ADAM_BETA1 = O8_RULE_COEFS,
+    O8_ADAM_BETA2 = O8_ADAM_BETA1 + 2,
+    O8_ADAM_COEFS = O8_ADAM_BETA2 + 2
+};
+
+O8_HOOK_FN void o8_adam_defaults(o8_options *options) {
+    options->lr = 1e-3;
+    options->beta1 = 0.9;
+    options->beta2 = 0.999;
+    options->eps = 1e-8;
+    if (options->rule == O8_ADAMW) options->weight_decay = 1e-2;
+    options->decoupled_weight_decay = options->rule != O8_ADAM;
+}
+
+/* m^ / (sqrt(v^) + eps) is a multiple of m / (sqrt(v) + a multiple of eps). Returns the first. */
+O8_FN double o8_adam_correct_bias(double *k, const o8_occasion *occasion) {
+    const o8_options *options = occasion->options;
+    double root = sqrt(o8_bias_correction(options->beta2, occasion->step));
+    double correction = root / o8_bias_correction(options->beta1, occasion->step);
+    o8_set_average(k + O8_ADAM_BETA1, options->beta1);
+    o8_set_average(k + O8_ADAM_BETA2, options->beta2);
+    k[O8_EPS] *= root;
+    k[O8_STEP] *= correction;
+    return correction;
+}
+
+O8_HOOK_FN void o8_adam_prepare(double *k, const o8_occasion *occasion) {
+    o8_adam_correct_bias(k, occasion);
+}
+
+O8_HOOK_FN o8_f o8_adam_update(o8_element *element, const o8_f *k, unsigned with) {
+    o8_f *divisor = &element->state[0];
+    o8_f *m = &element->state[1];
+    o8_f *v = with & O8_HAS_AMSGRAD ? &element->state[2] : divisor;
+    *m = o8_average(*m, element->grad, k + O8_ADAM_BETA1);
+    *v = o8_average_square(*v, element->grad, k + O8_ADAM_BETA2);
+    if (with & O8_HAS_AMSGRAD) *divisor = o8_max(*divisor, *v);
+    return o8_over_root(*m, *divisor, k);
+}
+
+/* Also the start of the rules that build on Adam. */
+O8_FN o8_rule_spec o8_adam_family(o8_rule rule, const char *name, unsigned has, unsigned with) {
+    o8_rule_spec spec = o8_new_rule(rule, name, O8_HAS_BETAS | O8_HAS_EPS | has, with);
+    if (with & O8_HAS_AMSGRAD) o8_add_state(&spec, "max_exp_avg_sq", O8_LONG_SQUARES);
+    if (!(with & O8_HAS_AMSGRAD)) o8_add_state(&spec, "exp_avg_sq", O8_SQUARES);
+    o8_add_state(&spec, "exp_avg", O8_MEAN);
+    if (with & O8_HAS_AMSGRAD) o8_add_state(&spec, "exp_avg_sq", O8_SQUARES);
+    spec.defaults = o8_adam_defaults;
+    spec.prepare = o8_adam_prepare;
+    spec.update = o8_adam_update;
+    return spec;
+}
+
+O8_FN o8_rule_spec o8_adamw_rule(unsigned with) {
+    return o8_adam_family(O8_ADAMW, "adamw", O8_HAS_AMSGRAD, with);
+}
+
+#endif

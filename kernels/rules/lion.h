@@ -1,0 +1,40 @@
+/* Lion (Chen et al. 2023): the sign of a blend of gradient and momentum. */
+#ifndef O8_RULES_LION_H
+#define O8_RULES_LION_H
+
+#include "kernels/rules/rule.h"
+
+enum { O8_LION_BETA1 = O8_RULE_COEFS, O8_LION_BETA2 = O8_LION_BETA1 + 2 };
+
+O8_HOOK_FN void o8_lion_defaults(o8_options *options) {
+    options->lr = 1e-4;
+    options->beta1 = 0.9;
+    options->beta2 = 0.99;
+    options->decoupled_weight_decay = true;
+}
+
+O8_HOOK_FN void o8_lion_prepare(double *k, const o8_occasion *occasion) {
+    o8_set_average(k + O8_LION_BETA1, occasion->options->beta1);
+    o8_set_average(k + O8_LION_BETA2, occasion->options->beta2);
+}
+
+O8_HOOK_FN o8_f o8_lion_update(o8_element *element, const o8_f *k, unsigned with) {
+    (void)with;
+    o8_f *m = &element->state[0];
+    o8_f blend = o8_average(*m, element->grad, k + O8_LION_BETA1);
+    *m = o8_average(*m, element->grad, k + O8_LION_BETA2);
+    o8_f zero = o8_splat(0);
+    return o8_select(o8_less(zero, blend), o8_splat(1),
+                     o8_select(o8_less(blend, zero), o8_splat(-1), zero));
+}
+
+O8_FN o8_rule_spec o8_lion_rule(unsigned with) {
+    o8_rule_spec spec = o8_new_rule(O8_LION, "lion", O8_HAS_BETAS, with);
+    o8_add_state(&spec, "exp_avg", O8_SIGN_SOURCE);
+    spec.defaults = o8_lion_defaults;
+    spec.prepare = o8_lion_prepare;
+    spec.update = o8_lion_update;
+    return spec;
+}
+
+#endif

@@ -1,0 +1,107 @@
+/* What an update rule is.
+ *
+ * A step is w -= k[O8_STEP] * direction + k[O8_DECAY] * w. The rule supplies the direction and
+ * keeps its state; unscaling, clipping, weight decay, the overflow test, codecs and rounding are
+ * done for it. Its coefficients k are worked out once for each tensor and step, in double. */
+#ifndef O8_RULES_RULE_H
+#define O8_RULES_RULE_H
+
+#include "kernels/lanes/lanes.h"
+#include "kernels/plan.h"
+#include "kernels/rules/powers.h"
+#include "quant/format.h"
+
+/* The options that only some rules have. */
+enum {
+    O8_HAS_BETAS = 1 << 0,
+    O8_HAS_EPS = 1 << 1,
+    O8_HAS_AMSGRAD = 1 << 2,
+    O8_HAS_ALPHA = 1 << 3,
+    O8_HAS_CENTERED = 1 << 4,
+    O8_HAS_MOMENTUM = 1 << 5,
+    O8_HAS_NESTEROV = 1 << 6, /* and dampening */
+    O8_HAS_CLIP_THRESH = 1 << 7,
+    O8_HAS_ACCUMULATOR = 1 << 8, /* and lr_decay */
+    O8_HAS_SLOW_AVERAGE = 1 << 9,
+    O8_HAS_TRUST = 1 << 10
+};
+
+typedef struct o8_element {
+    o8_f weight;
+    o8_f bare_grad; /* unscaled and clipped */
+    o8_f grad;      /* with coupled weight decay too */
+    o8_f state[O8_MAX_STATES];
+} o8_element;
+
+typedef struct o8_occasion {
+    const o8_options *options;
+    int64_t step; /* the one being taken, from 1 */
+    double size;  /* elements of the whole tensor, over all shards */
+} o8_occasion;
+
+typedef struct o8_rule_spec {
+    o8_rule rule;
+    const char *name;
+    unsigned has;  /* its O8_HAS_ options */
+    unsigned with; /* those of amsgrad, centered and momentum that this variant is for */
+
+    int states;
+    o8_kind kind[O8_MAX_STATES];
+    const char *state_name[O8_MAX_STATES];
+
+    void (*defaults)(o8_options *options);
+    /* k[O8_STEP] arrives as the learning rate, and k[O8_EPS] as eps. */
+    void (*prepare)(double *k, const o8_occasion *occasion);
+    /* Advances the state and returns the direction. */
+    o8_f (*update)(o8_element *element, const o8_f *k, unsigned with);
+
+    /* For a rule that looks at the whole tensor first: `measure` sees each element after a trial
+     * update and gives two terms, and `adjust` gets the sums of their squares. */
+    void (*measure)(const o8_element *element, o8_f direction, const o8_f *k, o8_f *terms);
+    void (*adjust)(double *k, const o8_occasion *occasion, const double *sums);
+} o8_rule_spec;
+
+O8_FN o8_rule_spec o8_new_rule(o8_rule rule, const char *name, unsigned has, unsigned with) {
+    o8_rule_spec spec = O8_ZERO;
+    spec.rule = rule;
+    spec.name = name;
+    spec.has = has;
+    spec.with = with;
+    return spec;
+}
+
+O8_FN void o8_add_state(o8_rule_spec *spec, const char *name, o8_kind kind) {
+    spec->kind[spec->states] = kind;
+    spec->state_name[spec->states++] = name;
+}
+
+O8_FN o8_formats o8_formats_of(const o8_rule_spec *spec, o8_storage storage) {
+    o8_formats formats = O8_ZERO;
+    formats.count = spec->states;
+    formats.state[0] = o8_format_of(spec->kind[0], storage);
+    formats.state[1] = o8_format_of(spec->kind[1], storage);
+    formats.state[2] = o8_format_of(spec->kind[2], storage);
+    return formats;
+}
+
+/* An exponential average takes two coefficients in a row. 1 - beta is formed in double. */
+O8_FN void o8_set_average(double *k, double beta) {
+    k[0] = beta;
+    k[1] = 1 - beta;
+}
+
+O8_FN o8_f o8_average(o8_f average, o8_f x, const o8_f *k) {
+    return o8_fma(k[1], x, k[0] * average);
+}
+
+O8_FN o8_f o8_saturate(o8_f squares) { return o8_min(squares, o8_splat(O8_REAL_MAX)); }
+
+O8_FN o8_f o8_average_square(o8_f average, o8_f x, const o8_f *k) {
+    return o8_saturate(o8_fma(k[1] * x, x, k[0] * average));
+}
+
+O8_FN o8_f o8_over_root(o8_f x, o8_f squares, const o8_f *k) {
+    return x / (o8_sqrt(squares) + k[O8_EPS]);
+}
+
+#endif

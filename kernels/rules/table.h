@@ -1,0 +1,36 @@
+/* Every rule, with one row for each set of state arrays that its options can call for. The back
+ * ends make their kernels from these rows. O8_ADAM uses the rows of O8_ADAMW. */
+#ifndef O8_RULES_TABLE_H
+#define O8_RULES_TABLE_H
+
+#include "kernels/rules/adagrad.h"
+#include "kernels/rules/adam.h"
+#include "kernels/rules/ademamix.h"
+#include "kernels/rules/lamb.h"
+#include "kernels/rules/lars.h"
+#include "kernels/rules/lion.h"
+#include "kernels/rules/rmsprop.h"
+#include "kernels/rules/sgd.h"
+#include "kernels/rules/stable_adamw.h"
+
+#define O8_VARIANTS(X)                                                                             \
+    X(adamw, o8_adamw_rule(0))                                                                     \
+    X(adamw_amsgrad, o8_adamw_rule(O8_HAS_AMSGRAD))                                                \
+    X(rmsprop, o8_rmsprop_rule(0))                                                                 \
+    X(rmsprop_momentum, o8_rmsprop_rule(O8_HAS_MOMENTUM))                                          \
+    X(rmsprop_centered, o8_rmsprop_rule(O8_HAS_CENTERED))                                          \
+    X(rmsprop_centered_momentum, o8_rmsprop_rule(O8_HAS_CENTERED | O8_HAS_MOMENTUM))               \
+    X(sgd, o8_sgd_rule(0))                                                                         \
+    X(sgd_momentum, o8_sgd_rule(O8_HAS_MOMENTUM))                                                  \
+    X(stable_adamw, o8_stable_adamw_rule(0))                                                       \
+    X(lion, o8_lion_rule(0))                                                                       \
+    X(adagrad, o8_adagrad_rule(0))                                                                 \
+    X(ademamix, o8_ademamix_rule(0))                                                               \
+    X(lamb, o8_lamb_rule(0))                                                                       \
+    X(lars, o8_lars_rule(0))                                                                       \
+    X(lars_momentum, o8_lars_rule(O8_HAS_MOMENTUM))
+
+#define O8_VARIANT_ID(name, spec) O8_VARIANT_##name,
+enum { O8_VARIANTS(O8_VARIANT_ID) O8_VARIANT_COUNT };
+
+#endif

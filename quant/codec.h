@@ -1,0 +1,105 @@
+/* One face for all codes. A block is encoded in three moves: note the extent of its numbers, choose
+ * the scale, encode each number. */
+#ifndef O8_QUANT_CODEC_H
+#define O8_QUANT_CODEC_H
+
+#include "quant/companded.h"
+#include "quant/dynamic.h"
+#include "quant/format.h"
+#include "quant/linear.h"
+#include "quant/range.h"
+
+typedef struct o8_extent {
+    o8_f absmax;
+    o8_u below_least; /* the least positive value's bits minus one, so that zero wraps out of reach
+                       */
+} o8_extent;
+
+O8_FN o8_extent o8_empty_extent(void) {
+    o8_extent extent = {o8_splat(0), o8_splat_u(UINT32_MAX)};
+    return extent;
+}
+
+O8_FN void o8_extend(o8_extent *extent, o8_format format, o8_f x) {
+    if (format.code == O8_CODE_FLOAT) return;
+    extent->absmax = format.is_signed ? o8_max_abs(extent->absmax, x) : o8_max(extent->absmax, x);
+    if (format.code == O8_CODE_RANGE)
+        extent->below_least = o8_min_u(extent->below_least, o8_bits(x) - 1U);
+}
+
+/* The whole team calls this, and all get the result. */
+O8_FN o8_scale o8_choose_scale(o8_format format, o8_extent extent, bool dithered) {
+    o8_scale none = {0, 0};
+    if (format.code == O8_CODE_FLOAT) return none;
+    uint32_t absmax = o8_team_max(o8_max_lane(o8_bits(extent.absmax)));
+    switch (format.code) {
+    case O8_CODE_RANGE:
+        /* A smaller root has a subnormal square, which is slow and would never decay to zero. */
+        return o8_range_scale(absmax, o8_team_min(o8_min_lane(extent.below_least)) + 1,
+                              format.form == O8_AS_ROOT ? 0x1p-63F : FLT_MIN);
+    case O8_CODE_DYNAMIC: return o8_dynamic_scale(absmax, dithered && format.is_signed);
+    case O8_CODE_COMPANDED16: return o8_power_of_two_scale(absmax);
+    default: return o8_short_scale(absmax);
+    }
+}
+
+/* The one division that encoding a block takes. */
+O8_FN float o8_encoding_gain(o8_format format, o8_scale scale) {
+    switch (format.code) {
+    case O8_CODE_FLOAT: return 0;
+    case O8_CODE_RANGE: return o8_range_gain(scale);
+    case O8_CODE_LINEAR: return o8_linear_gain(scale);
+    case O8_CODE_DYNAMIC: return o8_gain_to(1, scale);
+    default: return o8_gain_to(o8_curve_of(format.code).range, scale);
+    }
+}
+
+/* Codes are as o8_store() takes them. `dither` has the high half O8_DITHER_PLUS_128. */
+O8_FN o8_u o8_encode(o8_format format, o8_f x, o8_scale scale, float gain, o8_u dither) {
+    switch (format.code) {
+    case O8_CODE_FLOAT: /* flushed, since x86 is slow on subnormals and they never decay */
+        return o8_bits(o8_select(o8_less(o8_abs(x), o8_splat(FLT_MIN)), o8_splat(0), x));
+    case O8_CODE_RANGE: return o8_range_encode(x, scale, gain, dither);
+    case O8_CODE_LINEAR: return o8_linear_encode(x, gain, dither);
+    case O8_CODE_DYNAMIC: return o8_dynamic_encode(x, gain, format.is_signed, dither);
+    default:
+        return o8_companded_encode(x, o8_curve_of(format.code), gain, format.is_signed, dither)
+               << (format.code == O8_CODE_COMPANDED16 ? 16 : 0);
+    }
+}
+
+O8_FN o8_f o8_decode(o8_format format, o8_u code, o8_scale scale) {
+    switch (format.code) {
+    case O8_CODE_FLOAT: return o8_from_bits(code);
+    case O8_CODE_RANGE: return o8_range_decode(code, scale);
+    case O8_CODE_LINEAR: return o8_linear_decode(code, scale);
+    case O8_CODE_DYNAMIC: return o8_dynamic_decode(code, scale, format.is_signed);
+    default:
+        return o8_companded_decode(code >> (format.code == O8_CODE_COMPANDED16 ? 16 : 0),
+                                   o8_curve_of(format.code), scale);
+    }
+}
+
+/* From the states' values to the numbers that are encoded. The root and the quotient are those that
+ * the rule has just taken, and the compiler shares them. */
+O8_FN void o8_to_numbers(const o8_formats *formats, const o8_f *value, o8_f eps, o8_f *number) {
+    O8_EACH_STATE (s, formats->count) {
+        number[s] = value[s];
+        if (formats->state[s].form == O8_AS_ROOT) number[s] = o8_sqrt(value[s]);
+        if (formats->state[s].form == O8_AS_RATIO) number[s] = value[s] / (number[0] + eps);
+    }
+}
+
+O8_FN void o8_to_values(const o8_formats *formats, const o8_f *number, o8_f eps, o8_f *value) {
+    O8_EACH_STATE (s, formats->count) {
+        o8_format format = formats->state[s];
+        value[s] = number[s];
+        if (format.form == O8_AS_RATIO) value[s] = number[s] * (number[0] + eps);
+        if (format.form == O8_AS_ROOT) value[s] = number[s] * number[s];
+        /* Only this code rounds above the absmax, and so can square to infinity. */
+        if (format.form == O8_AS_ROOT && format.code == O8_CODE_COMPANDED16)
+            value[s] = o8_min(value[s], o8_splat(FLT_MAX));
+    }
+}
+
+#endif

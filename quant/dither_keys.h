@@ -1,0 +1,45 @@
+/* The constants of the dither. Each rounded quantity has its own, so that they stay unrelated. */
+#ifndef O8_QUANT_DITHER_KEYS_H
+#define O8_QUANT_DITHER_KEYS_H
+
+#include "kernels/lanes/inline.h"
+
+#include <optim8/optim8.h>
+
+/* Quantities 0 to 2 are the state arrays. */
+enum { O8_WEIGHT_QUANTITY = O8_MAX_STATES, O8_QUANTITIES };
+
+/* The fractions of the square roots of 7, 11, 19 and 29, in 16 bits and odd. */
+O8_FN uint32_t o8_dither_index_constant(int quantity) {
+    switch (quantity) {
+    case 0: return 0xa54fU;
+    case 1: return 0x510fU;
+    case 2: return 0x5be1U;
+    default: return 0x629bU;
+    }
+}
+
+/* The fractions of the golden ratio, sqrt(2), (1 + sqrt(13)) / 2 and sqrt(3), in 32 bits. */
+O8_FN uint32_t o8_dither_step_constant(int quantity) {
+    switch (quantity) {
+    case 0: return 0x9e3779b9U;
+    case 1: return 0x6a09e667U;
+    case 2: return 0x4d82b447U;
+    default: return 0xbb67ae85U;
+    }
+}
+
+/* SplitMix64's finalizer. */
+O8_FN uint64_t o8_mix(uint64_t x) {
+    x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9ULL;
+    x = (x ^ x >> 27) * 0x94d049bb133111ebULL;
+    return x ^ x >> 31;
+}
+
+/* The 16-bit fraction u of element 0 of a tensor, in one step. */
+O8_FN uint32_t o8_dither_phase(int quantity, uint64_t seed, uint64_t tensor_id, int64_t step) {
+    uint64_t key = o8_mix(o8_mix(seed) + tensor_id * O8_QUANTITIES + (uint64_t)quantity);
+    return ((uint32_t)step * o8_dither_step_constant(quantity) + (uint32_t)key) >> 16;
+}
+
+#endif

@@ -1,0 +1,96 @@
+/* How each state array of a rule is stored. docs/state-format.md specifies the bytes. */
+#ifndef O8_QUANT_FORMAT_H
+#define O8_QUANT_FORMAT_H
+
+#include "kernels/lanes/inline.h"
+
+#include <optim8/optim8.h>
+
+/* What a rule says of a state array. */
+typedef enum o8_kind {
+    O8_SQUARES,      /* an average of squares; at most one in a rule */
+    O8_MEAN,         /* an average that the rule divides by sqrt(state 0) + eps */
+    O8_NORMALIZED,   /* signed, and of one size in every element */
+    O8_SUMMAND,      /* signed; its absolute error counts */
+    O8_SIGN_SOURCE,  /* signed; its relative error counts */
+    O8_LONG_SQUARES, /* with a memory of thousands of steps, which 8 bits cannot hold */
+    O8_LONG_MEAN
+} o8_kind;
+
+typedef enum o8_storage { O8_STORE_ADAPTIVE, O8_STORE_DYNAMIC, O8_STORE_PLAIN } o8_storage;
+
+/* The number that stands for a state's value x. */
+typedef enum o8_form {
+    O8_AS_IS,
+    O8_AS_ROOT, /* sqrt(x) */
+    O8_AS_RATIO /* x / (root of state 0 + eps) */
+} o8_form;
+
+/* How that number becomes bytes. */
+typedef enum o8_code {
+    O8_CODE_FLOAT,
+    O8_CODE_RANGE,
+    O8_CODE_LINEAR,
+    O8_CODE_COMPANDED,
+    O8_CODE_COMPANDED_DEEP,
+    O8_CODE_COMPANDED16,
+    O8_CODE_DYNAMIC
+} o8_code;
+
+typedef struct o8_format {
+    o8_code code;
+    o8_form form;
+    bool is_signed;
+} o8_format;
+
+typedef struct o8_formats {
+    int count;
+    o8_format state[O8_MAX_STATES];
+} o8_formats;
+
+#define O8_EACH_STATE(s, count)                                                                    \
+    O8_UNROLL                                                                                      \
+    for (int s = 0; (s) < O8_MAX_STATES; (s)++)                                                    \
+        if ((s) < (count))
+
+O8_FN o8_format o8_make_format(o8_code code, o8_form form, bool is_signed) {
+    o8_format format = {code, form, is_signed};
+    return format;
+}
+
+O8_FN o8_format o8_format_of(o8_kind kind, o8_storage storage) {
+    bool is_signed = kind != O8_SQUARES && kind != O8_LONG_SQUARES;
+    if (storage == O8_STORE_PLAIN) return o8_make_format(O8_CODE_FLOAT, O8_AS_IS, is_signed);
+    if (kind == O8_LONG_SQUARES) return o8_make_format(O8_CODE_COMPANDED16, O8_AS_ROOT, false);
+    if (kind == O8_LONG_MEAN) return o8_make_format(O8_CODE_COMPANDED16, O8_AS_IS, true);
+    if (storage == O8_STORE_DYNAMIC) return o8_make_format(O8_CODE_DYNAMIC, O8_AS_IS, is_signed);
+    if (kind == O8_SQUARES) return o8_make_format(O8_CODE_RANGE, O8_AS_ROOT, false);
+    if (kind == O8_MEAN) return o8_make_format(O8_CODE_LINEAR, O8_AS_RATIO, true);
+    if (kind == O8_NORMALIZED) return o8_make_format(O8_CODE_LINEAR, O8_AS_IS, true);
+    return o8_make_format(kind == O8_SUMMAND ? O8_CODE_COMPANDED : O8_CODE_COMPANDED_DEEP, O8_AS_IS,
+                          true);
+}
+
+/* The formats of o8_quantize(). */
+O8_FN o8_formats o8_standalone_formats(o8_code code, bool is_signed) {
+    o8_formats formats = O8_ZERO;
+    formats.count = 1;
+    formats.state[0] = o8_make_format(code, O8_AS_IS, is_signed);
+    return formats;
+}
+
+O8_FN int o8_code_width(o8_code code) {
+    if (code == O8_CODE_FLOAT) return 4;
+    return code == O8_CODE_COMPANDED16 ? 2 : 1;
+}
+
+/* A block has one 32-bit word of scales for each state. The range code needs 16 bits more, and
+ * takes the low half of word 1, which the codes that appear beside it leave free. */
+enum { O8_RANGE_STEP_WORD = 1 };
+
+O8_FN int o8_scale_words(const o8_formats *formats) {
+    if (formats->count == 0 || formats->state[0].code == O8_CODE_FLOAT) return 0;
+    return formats->count == 1 && formats->state[0].code == O8_CODE_RANGE ? 2 : formats->count;
+}
+
+#endif
