@@ -1,0 +1,59 @@
+# The library without its CUDA back end.
+
+find_package(OpenMP REQUIRED COMPONENTS C)
+
+# What every part of the library is compiled with. Contraction or fast math would make the bits depend
+# on the instruction set, so the flags that forbid them come after any of the user's.
+function(o8_configure_part target)
+  target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
+  target_compile_options(${target} PRIVATE
+    "$<$<COMPILE_LANGUAGE:C,CXX>:-fno-fast-math;-ffp-contract=off;-fno-math-errno>")
+  set_target_properties(${target} PROPERTIES
+    POSITION_INDEPENDENT_CODE ON
+    C_VISIBILITY_PRESET hidden CXX_VISIBILITY_PRESET hidden CUDA_VISIBILITY_PRESET hidden)
+endfunction()
+
+add_library(optim8
+  src/config.c
+  src/convert.c
+  src/device.c
+  src/error.c
+  src/fields.c
+  src/optimizer.c
+  src/optimizer_access.c
+  src/options.c
+  src/overlap.c
+  src/planner.c
+  src/quantize.c
+  src/state.c
+  src/state_access.c
+  src/step.c
+  src/tensor.c
+  src/workspace.c
+  kernels/cpu/backend.c
+  kernels/cpu/f64.c
+  kernels/cpu/isa.c
+  kernels/cpu/threads.c)
+add_library(optim8::optim8 ALIAS optim8)
+o8_configure_part(optim8)
+target_include_directories(optim8 INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+target_compile_definitions(optim8 PRIVATE O8_VERSION_STRING="${PROJECT_VERSION}")
+target_link_libraries(optim8 PRIVATE OpenMP::OpenMP_C m)
+
+# The kernels, once for each instruction set. Further arguments are its compiler flags.
+function(o8_add_isa isa)
+  string(TOUPPER ${isa} upper)
+  add_library(o8_${isa} OBJECT kernels/cpu/apply.c kernels/cpu/kernels.c)
+  o8_configure_part(o8_${isa})
+  target_compile_definitions(o8_${isa} PRIVATE O8_ISA=${isa} O8_LANES_${upper})
+  target_compile_options(o8_${isa} PRIVATE ${ARGN})
+  target_sources(optim8 PRIVATE $<TARGET_OBJECTS:o8_${isa}>)
+endfunction()
+
+o8_add_isa(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+  o8_add_isa(avx2 -mavx2 -mfma -mf16c)
+  o8_add_isa(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
+  o8_add_isa(neon)
+endif()

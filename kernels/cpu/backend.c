@@ -1,0 +1,135 @@
+/* The CPU back end: runs each phase as a threaded loop. */
+#include "kernels/cpu/kernels.h"
+#include "kernels/cpu/threads.h"
+#include "kernels/phases/decide.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+
+enum { CACHE_LINE = 64, HUGE_PAGE = 2 << 20, TILE_GRAIN = 2, JOB_GRAIN = 256 };
+
+static o8_status open_cpu(o8_session *session) {
+    session->alignment = 1;
+    return o8_choose_isa(session);
+}
+
+static void close_cpu(o8_session *session) { (void)session; }
+
+static o8_status allocate(o8_session *session, void **memory, size_t bytes) {
+    if (posix_memalign(memory, bytes >= HUGE_PAGE ? HUGE_PAGE : CACHE_LINE, bytes)) {
+        session->failure = "out of memory";
+        return O8_OUT_OF_MEMORY;
+    }
+#ifdef MADV_HUGEPAGE
+    if (bytes >= HUGE_PAGE) (void)madvise(*memory, bytes, MADV_HUGEPAGE);
+#endif
+    memset(*memory, 0, bytes);
+    return O8_OK;
+}
+
+static void release(o8_session *session, void *memory) {
+    (void)session;
+    free(memory);
+}
+
+static o8_status copy(o8_session *session, void *target, const void *source, size_t bytes) {
+    (void)session;
+    memcpy(target, source, bytes);
+    return O8_OK;
+}
+
+static o8_status wait_for_all(o8_session *session) {
+    (void)session;
+    return O8_OK;
+}
+
+static bool can_reach(o8_session *session, const void *address) {
+    (void)session, (void)address;
+    return true;
+}
+
+typedef struct phase_call {
+    const o8_cpu_kernels *kernels;
+    const o8_plan *plan;
+    o8_phase phase;
+} phase_call;
+
+/* Tiles are counted from the job's first. */
+static void run_tiles_of_slot(const phase_call *call, const o8_slot *slot, int64_t first,
+                              int64_t end) {
+    const o8_cpu_kernels *kernels =
+        slot->flavour == O8_FLAVOUR_f64 ? &o8_kernels_f64 : call->kernels;
+    if (call->phase == O8_APPLY) {
+        kernels->apply[slot->variant][slot->flavour](call->plan, slot->job, first * O8_TILE_BLOCKS,
+                                                     (int)(end - first) * O8_TILE_BLOCKS);
+        return;
+    }
+    o8_measure_fn measure = call->phase == O8_MEASURE_GRADS ? kernels->measure_grad
+                                                            : kernels->measure_rule[slot->variant];
+    for (int64_t tile = first; tile < end; tile++)
+        measure(call->plan, slot->job, tile * O8_TILE_BLOCKS);
+}
+
+static void run_tiles(const void *context, int64_t first, int64_t end) {
+    const phase_call *call = context;
+    const o8_plan *plan = call->plan;
+    for (const o8_slot *slot = &plan->slots[o8_find_slot(plan->slots, 0, plan->slot_count, first)];
+         first < end; slot++) {
+        int64_t stop = slot[1].first_tile < end ? slot[1].first_tile : end;
+        run_tiles_of_slot(call, slot, first - slot->first_tile, stop - slot->first_tile);
+        first = stop;
+    }
+}
+
+static void run_jobs(const void *context, int64_t first, int64_t end) {
+    const phase_call *call = context;
+    for (uint32_t item = (uint32_t)first; item < end; item++) {
+        if (call->phase == O8_JUDGE)
+            o8_judge(call->plan);
+        else if (call->phase == O8_SUM_GRADS || call->phase == O8_SUM_RULES)
+            o8_sum_job(call->plan, item, call->phase);
+        else
+            o8_decide(call->plan, item, call->phase);
+    }
+}
+
+static o8_status run(o8_session *session, o8_phase phase, const o8_plan *plan,
+                     const o8_slot *slots) {
+    phase_call call = {session->cpu_kernels, plan, phase};
+    o8_loop loop = {run_jobs, &call, o8_item_count(plan, phase), JOB_GRAIN};
+    if (o8_runs_over_tiles(phase))
+        loop = (o8_loop){run_tiles, &call, slots[plan->slot_count].first_tile, TILE_GRAIN};
+    o8_run_loop(&loop, session->device.threads);
+    return O8_OK;
+}
+
+typedef struct conversion_call {
+    const o8_cpu_kernels *kernels;
+    const o8_conversion *conversion;
+} conversion_call;
+
+static void convert_tiles(const void *context, int64_t first, int64_t end) {
+    const conversion_call *call = context;
+    call->kernels->convert(call->conversion, first * O8_TILE_BLOCKS,
+                           (int)(end - first) * O8_TILE_BLOCKS);
+}
+
+static o8_status convert(o8_session *session, const o8_conversion *conversion) {
+    conversion_call call = {session->cpu_kernels, conversion};
+    o8_loop loop = {convert_tiles, &call,
+                    o8_tile_count(conversion->state.rows, conversion->state.row_length),
+                    TILE_GRAIN};
+    o8_run_loop(&loop, session->device.threads);
+    return O8_OK;
+}
+
+const o8_backend o8_cpu_backend = {.open = open_cpu,
+                                   .close = close_cpu,
+                                   .allocate = allocate,
+                                   .release = release,
+                                   .copy = copy,
+                                   .wait = wait_for_all,
+                                   .can_reach = can_reach,
+                                   .run = run,
+                                   .convert = convert};

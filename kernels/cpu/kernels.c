@@ -1,0 +1,27 @@
+/* One instruction set's table, with the kernels that apply.c does not have. */
+#include "kernels/cpu/kernels.h"
+#include "kernels/phases/convert.h"
+#include "kernels/phases/measure.h"
+
+extern const o8_apply_fn O8_FOR_ISA(o8_apply_)[O8_VARIANT_COUNT][O8_FLAVOUR_COUNT];
+
+O8_CPU_KERNEL measure_grad(const o8_plan *plan, uint32_t job, int64_t first_block) {
+    o8_measure_grad(plan, job, first_block);
+}
+
+#define DEFINE_MEASURE(name, spec)                                                                 \
+    O8_CPU_KERNEL measure_##name(const o8_plan *plan, uint32_t job, int64_t first_block) {         \
+        o8_measure_rule(plan, job, first_block, spec);                                             \
+    }
+O8_VARIANTS(DEFINE_MEASURE)
+
+O8_CPU_KERNEL convert(const o8_conversion *conversion, int64_t first_block, int block_count) {
+    o8_convert(conversion, first_block, block_count);
+}
+
+#define MEASURE(name, spec) measure_##name,
+const o8_cpu_kernels O8_FOR_ISA(o8_kernels_) = {.chunk = O8_CHUNK,
+                                                .apply = O8_FOR_ISA(o8_apply_),
+                                                .measure_grad = measure_grad,
+                                                .measure_rule = {O8_VARIANTS(MEASURE)},
+                                                .convert = convert};

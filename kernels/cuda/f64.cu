@@ -1,0 +1,32 @@
+// The kernels for f64 tensors.
+#define O8_LANES_F64
+#include "kernels/cuda/kernels.cuh"
+
+#include "kernels/phases/f64.h"
+
+O8_KERNEL o8_measure_grads_f64(const __grid_constant__ o8_tile_launch launch) {
+    o8_work work{};
+    if (o8_take_whole_tile(launch, work))
+        o8_measure_grad_f64(&launch.plan, work.job, work.first_block);
+}
+
+#define DEFINE_KERNELS(name, spec)                                                                 \
+    O8_KERNEL o8_measure_##name##_f64(const __grid_constant__ o8_tile_launch launch) {             \
+        o8_work work{};                                                                            \
+        if (o8_take_whole_tile(launch, work))                                                      \
+            o8_measure_rule_f64(&launch.plan, work.job, work.first_block, spec);                   \
+    }                                                                                              \
+    O8_KERNEL o8_apply_##name##_f64(const __grid_constant__ o8_tile_launch launch) {               \
+        o8_work work = o8_share_of_tile(launch);                                                   \
+        o8_apply_f64(&launch.plan, work.job, work.first_block, O8_WARP_BLOCKS, spec);              \
+    }
+O8_VARIANTS(DEFINE_KERNELS)
+
+o8_tile_kernel o8_f64_kernel(o8_phase phase, int variant) {
+#define MEASURE(name, spec) o8_measure_##name##_f64,
+#define APPLY(name, spec) o8_apply_##name##_f64,
+    static const o8_tile_kernel measure[] = {O8_VARIANTS(MEASURE)};
+    static const o8_tile_kernel apply[] = {O8_VARIANTS(APPLY)};
+    if (phase == O8_MEASURE_GRADS) return o8_measure_grads_f64;
+    return phase == O8_APPLY ? apply[variant] : measure[variant];
+}

@@ -1,0 +1,16 @@
+/* Runs a conversion on a device. */
+#ifndef O8_SRC_CONVERT_H
+#define O8_SRC_CONVERT_H
+
+#include "src/device.h"
+
+/* Checks the plain arrays, which messages call `plain_name`, against the device and the other side.
+ */
+o8_status o8_run_conversion(o8_session *session, const o8_conversion *conversion,
+                            const char *plain_name);
+
+/* The same for O8_ENCODE, but first refuses values that have no code, which means waiting. */
+o8_status o8_encode_strictly(o8_session *session, const o8_conversion *conversion,
+                             const char *plain_name);
+
+#endif

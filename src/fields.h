@@ -1,0 +1,45 @@
+/* Describes a struct's numeric fields in a table, so that one loop can check them all. */
+#ifndef O8_SRC_FIELDS_H
+#define O8_SRC_FIELDS_H
+
+#include <optim8/optim8.h>
+
+typedef enum o8_field_type {
+    O8_FIELD_DOUBLE,
+    O8_FIELD_INT64,
+    O8_FIELD_INT,
+    O8_FIELD_BOOL
+} o8_field_type;
+
+typedef struct o8_range {
+    double least, most;
+    const char *text; /* completes "it must be ..." */
+} o8_range;
+
+typedef struct o8_field {
+    const char *name;
+    size_t offset;
+    o8_field_type type;
+    const o8_range *range;
+    unsigned needs; /* the O8_HAS_ flag of the rules that have it; 0 if all do */
+} o8_field;
+
+#define O8_FIELD(owner, member, range, needs)                                                      \
+    {                                                                                              \
+#member, offsetof(owner, member),                                                          \
+            _Generic(((owner *)0)->member, double                                                  \
+                     : O8_FIELD_DOUBLE, int64_t                                                    \
+                     : O8_FIELD_INT64, bool                                                        \
+                     : O8_FIELD_BOOL, default                                                      \
+                     : O8_FIELD_INT),                                                              \
+            &(range), needs                                                                        \
+    }
+
+extern const o8_range o8_flag, o8_amount, o8_positive, o8_fraction, o8_proper_fraction;
+
+double o8_field_value(const o8_field *field, const void *owner);
+
+/* `owner_name` starts the field's name in the message. */
+o8_status o8_check_field(const o8_field *field, const void *owner, const char *owner_name);
+
+#endif

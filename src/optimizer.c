@@ -1,0 +1,162 @@
+/* The handle's life: creating it, adding to it, stepping, destroying it. */
+#include "src/optimizer.h"
+#include "src/config.h"
+#include "src/error.h"
+#include "src/options.h"
+#include "src/tensor.h"
+#include "src/workspace.h"
+
+#include <stdlib.h>
+
+#define OUT_OF_MEMORY O8_FAIL(O8_OUT_OF_MEMORY, "out of memory")
+
+static size_t doubled(size_t capacity) { return capacity ? 2 * capacity : 4; }
+
+/* Doubles, so that adding n tensors takes O(n). */
+static o8_status reserve_workspace(o8_session *session, o8_workspace *workspace, size_t count,
+                                   int64_t tiles) {
+    o8_workspace needed;
+    o8_size_workspace(&needed, count, tiles);
+    if (workspace->host.bytes < needed.host.bytes) {
+        void *larger = malloc(2 * needed.host.bytes);
+        if (!larger) return OUT_OF_MEMORY;
+        free(workspace->host.data);
+        workspace->host = (o8_buffer){larger, 2 * needed.host.bytes};
+    }
+    if (workspace->device.bytes < needed.device.bytes) {
+        void *larger = NULL;
+        O8_TRY(session->backend->allocate(session, &larger, 2 * needed.device.bytes));
+        session->backend->release(session, workspace->device.data);
+        workspace->device = (o8_buffer){larger, 2 * needed.device.bytes};
+    }
+    return O8_OK;
+}
+
+static o8_status allocate_step_memory(o8_session *session, o8_optimizer *optimizer) {
+    void *step_state = NULL;
+    O8_TRY(session->backend->allocate(session, &step_state, sizeof(o8_step_state)));
+    optimizer->step_state = step_state;
+    O8_TRY(o8_restart_loss_scale(session, step_state, &optimizer->config));
+    return reserve_workspace(session, &optimizer->workspace, 0, 0);
+}
+
+static o8_status set_up(o8_optimizer *optimizer, const o8_options *options) {
+    o8_session session;
+    O8_TRY(o8_optimizer_add_group(optimizer, options, NULL));
+    O8_TRY(o8_open(&session, optimizer->config.device, NULL));
+    return o8_close(&session, allocate_step_memory(&session, optimizer));
+}
+
+o8_status o8_optimizer_create(o8_optimizer **optimizer, const o8_options *options,
+                              const o8_config *config) {
+    O8_REQUIRE(optimizer);
+    *optimizer = NULL;
+    o8_config resolved;
+    O8_TRY(o8_resolve_config(config, &resolved));
+    o8_optimizer *created = calloc(1, sizeof *created);
+    if (!created) return OUT_OF_MEMORY;
+    created->config = config ? *config : resolved;
+    o8_status status = set_up(created, options);
+    if (status == O8_OK)
+        *optimizer = created;
+    else
+        o8_optimizer_destroy(created);
+    return status;
+}
+
+void o8_optimizer_destroy(o8_optimizer *optimizer) {
+    if (!optimizer) return;
+    o8_session session;
+    if (optimizer->step_state && o8_open(&session, optimizer->config.device, NULL) == O8_OK) {
+        for (size_t i = 0; i < optimizer->count; i++)
+            session.backend->release(&session, optimizer->entries[i].memory);
+        session.backend->release(&session, optimizer->workspace.device.data);
+        session.backend->release(&session, optimizer->step_state);
+        o8_close(&session, O8_OK);
+    }
+    for (size_t i = 0; i < optimizer->count; i++) free((char *)optimizer->entries[i].tensor.name);
+    free(optimizer->workspace.host.data);
+    free(optimizer->params);
+    free(optimizer->entries);
+    free(optimizer->groups);
+    free(optimizer);
+}
+
+o8_status o8_optimizer_add_group(o8_optimizer *optimizer, const o8_options *options,
+                                 size_t *group) {
+    O8_REQUIRE(optimizer);
+    o8_variant variant;
+    O8_TRY(o8_check_options(options, &variant));
+    o8_options copy = *options; /* they may be a view of the array that is about to move */
+    if (optimizer->group_count == optimizer->group_capacity) {
+        size_t capacity = doubled(optimizer->group_capacity);
+        o8_options *groups = realloc(optimizer->groups, capacity * sizeof *groups);
+        if (!groups) return OUT_OF_MEMORY;
+        optimizer->groups = groups;
+        optimizer->group_capacity = capacity;
+    }
+    if (group) *group = optimizer->group_count;
+    optimizer->groups[optimizer->group_count++] = copy;
+    return O8_OK;
+}
+
+static o8_status reserve_entry(o8_optimizer *optimizer) {
+    if (optimizer->count == O8_MOST_TENSORS)
+        return O8_REFUSE("the optimizer is at its limit of 2^24 tensors");
+    if (optimizer->count < optimizer->capacity) return O8_OK;
+    size_t capacity = doubled(optimizer->capacity);
+    o8_entry *entries = realloc(optimizer->entries, capacity * sizeof *entries);
+    if (!entries) return OUT_OF_MEMORY;
+    optimizer->entries = entries;
+    o8_param *params = realloc(optimizer->params, capacity * sizeof *params);
+    if (!params) return OUT_OF_MEMORY;
+    optimizer->params = params;
+    optimizer->capacity = capacity;
+    return O8_OK;
+}
+
+static o8_status add_entry(o8_session *session, o8_optimizer *optimizer, o8_entry entry) {
+    const o8_options *options = &optimizer->groups[entry.group];
+    int64_t tiles = optimizer->tiles + o8_most_tiles_of(&entry.tensor);
+    O8_TRY(o8_check_tensor_pointers(&entry.tensor, options));
+    O8_TRY(o8_check_tensor_reach(session, &entry.tensor));
+    O8_TRY(o8_check_reach(session, "options.lr_pointer", options->lr_pointer));
+    O8_TRY(session->backend->allocate(session, &entry.memory, entry.state.total_bytes));
+    char *name = entry.tensor.name ? strdup(entry.tensor.name) : NULL;
+    o8_status status =
+        entry.tensor.name && !name ? OUT_OF_MEMORY : o8_state_bind(&entry.state, entry.memory);
+    if (status == O8_OK)
+        status = reserve_workspace(session, &optimizer->workspace, optimizer->count + 1, tiles);
+    if (status == O8_OK) status = reserve_entry(optimizer);
+    if (status != O8_OK) {
+        free(name);
+        session->backend->release(session, entry.memory);
+        return status;
+    }
+    entry.tensor.name = name;
+    if (entry.tensor.id == 0) entry.tensor.id = optimizer->count + 1;
+    optimizer->entries[optimizer->count++] = entry;
+    optimizer->tiles = tiles;
+    return O8_OK;
+}
+
+o8_status o8_optimizer_add_tensor(o8_optimizer *optimizer, size_t group, const o8_tensor *tensor,
+                                  size_t *index) {
+    O8_TRY(o8_check_group(optimizer, group));
+    o8_entry entry = {.group = group};
+    O8_TRY(o8_state_describe(&entry.state, tensor, &optimizer->groups[group]));
+    entry.tensor = *tensor;
+    o8_session session;
+    O8_TRY(o8_open(&session, optimizer->config.device, NULL));
+    O8_TRY(o8_blame(o8_close(&session, add_entry(&session, optimizer, entry)), &entry.tensor,
+                    O8_NO_INDEX));
+    if (index) *index = optimizer->count - 1;
+    return O8_OK;
+}
+
+o8_status o8_optimizer_step(o8_optimizer *optimizer, void *stream) {
+    O8_REQUIRE(optimizer);
+    for (size_t i = 0; i < optimizer->count; i++) optimizer->params[i] = o8_param_at(optimizer, i);
+    return o8_step(&optimizer->config, optimizer->params, optimizer->count, optimizer->step_state,
+                   &optimizer->workspace, stream);
+}

@@ -1,0 +1,41 @@
+/* The inside of the handle. */
+#ifndef O8_SRC_OPTIMIZER_H
+#define O8_SRC_OPTIMIZER_H
+
+#include "src/device.h"
+
+typedef struct o8_entry {
+    o8_tensor tensor; /* its name is the handle's own copy */
+    o8_state state;
+    void *memory; /* that the state is bound to */
+    size_t group;
+} o8_entry;
+
+struct o8_optimizer {
+    o8_config config;
+    o8_step_state *step_state;
+
+    o8_options *groups;
+    size_t group_count, group_capacity;
+
+    o8_entry *entries;
+    o8_param *params; /* filled anew by each step, since groups and entries move as they grow */
+    size_t count, capacity;
+
+    o8_workspace workspace;
+    int64_t tiles;
+};
+
+o8_status o8_check_group(const o8_optimizer *optimizer, size_t group);
+o8_status o8_check_index(const o8_optimizer *optimizer, size_t index);
+
+static inline o8_param o8_param_at(const o8_optimizer *optimizer, size_t index) {
+    const o8_entry *entry = &optimizer->entries[index];
+    return (o8_param){&entry->tensor, &optimizer->groups[entry->group], &entry->state};
+}
+
+/* Makes the step state show the first loss scale of `config`. */
+o8_status o8_restart_loss_scale(o8_session *session, o8_step_state *step_state,
+                                const o8_config *config);
+
+#endif

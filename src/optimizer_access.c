@@ -1,0 +1,145 @@
+/* Reading and changing what a handle holds. */
+#include "src/config.h"
+#include "src/error.h"
+#include "src/optimizer.h"
+#include "src/state.h"
+#include "src/tensor.h"
+
+o8_status o8_check_group(const o8_optimizer *optimizer, size_t group) {
+    O8_REQUIRE(optimizer);
+    if (group < optimizer->group_count) return O8_OK;
+    return O8_REFUSE("group is %zu, and the optimizer has %zu", group, optimizer->group_count);
+}
+
+o8_status o8_check_index(const o8_optimizer *optimizer, size_t index) {
+    O8_REQUIRE(optimizer);
+    if (index < optimizer->count) return O8_OK;
+    return O8_REFUSE("index is %zu, and the optimizer has %zu tensors", index, optimizer->count);
+}
+
+static o8_status replace_tensor(o8_optimizer *optimizer, size_t index, const o8_tensor *moved) {
+    o8_entry *entry = &optimizer->entries[index];
+    O8_TRY(
+        o8_blame(o8_check_tensor_pointers(moved, &optimizer->groups[entry->group]), moved, index));
+    entry->tensor = *moved;
+    return O8_OK;
+}
+
+o8_status o8_optimizer_set_weight(o8_optimizer *optimizer, size_t index, void *weight) {
+    O8_TRY(o8_check_index(optimizer, index));
+    o8_tensor moved = optimizer->entries[index].tensor;
+    moved.weight = weight;
+    return replace_tensor(optimizer, index, &moved);
+}
+
+o8_status o8_optimizer_set_grad(o8_optimizer *optimizer, size_t index, void *grad) {
+    O8_TRY(o8_check_index(optimizer, index));
+    o8_tensor moved = optimizer->entries[index].tensor;
+    moved.grad = grad;
+    return replace_tensor(optimizer, index, &moved);
+}
+
+o8_status o8_optimizer_set_lr(o8_optimizer *optimizer, size_t group, double lr) {
+    bool all = group == O8_ALL_GROUPS;
+    size_t first = all ? 0 : group;
+    O8_TRY(o8_check_group(optimizer, first));
+    size_t end = all ? optimizer->group_count : group + 1;
+    for (size_t i = first; i < end; i++) {
+        o8_options changed = optimizer->groups[i];
+        o8_variant variant;
+        changed.lr = lr;
+        O8_TRY(o8_check_options(&changed, &variant));
+        if (changed.lr_pointer)
+            return O8_REFUSE("lr has no effect on group %zu, which has an lr_pointer", i);
+    }
+    for (size_t i = first; i < end; i++) optimizer->groups[i].lr = lr;
+    return O8_OK;
+}
+
+o8_status o8_optimizer_set_options(o8_optimizer *optimizer, size_t group,
+                                   const o8_options *options) {
+    o8_variant variant;
+    O8_TRY(o8_check_group(optimizer, group));
+    O8_TRY(o8_check_options(options, &variant));
+    for (size_t i = 0; i < optimizer->count; i++) {
+        if (optimizer->entries[i].group != group) continue;
+        o8_param param = o8_param_at(optimizer, i);
+        param.options = options;
+        O8_TRY(o8_blame(o8_check_param(&param, &variant), param.tensor, i));
+    }
+    optimizer->groups[group] = *options;
+    return O8_OK;
+}
+
+o8_status o8_restart_loss_scale(o8_session *session, o8_step_state *step_state,
+                                const o8_config *config) {
+    o8_config resolved;
+    o8_step_state state;
+    O8_TRY(o8_resolve_config(config, &resolved));
+    O8_TRY(session->backend->wait(session));
+    O8_TRY(session->backend->copy(session, &state, step_state, sizeof state));
+    state.loss_scale = resolved.loss_scale > 0 ? (float)resolved.loss_scale : 1;
+    state.finite_streak = 0;
+    return session->backend->copy(session, step_state, &state, sizeof state);
+}
+
+o8_status o8_optimizer_set_config(o8_optimizer *optimizer, const o8_config *config) {
+    O8_REQUIRE(optimizer);
+    O8_REQUIRE(config);
+    o8_config resolved;
+    O8_TRY(o8_resolve_config(config, &resolved));
+    const o8_config *old = &optimizer->config;
+    if (config->device.kind != old->device.kind || config->device.index != old->device.index)
+        return O8_REFUSE("config.device cannot change its kind or index: the state lives there");
+    bool restarts = config->loss_scale != old->loss_scale ||
+                    config->dynamic_loss_scale != old->dynamic_loss_scale;
+    o8_session session;
+    O8_TRY(o8_open(&session, config->device, NULL));
+    O8_TRY(o8_close(&session, restarts
+                                  ? o8_restart_loss_scale(&session, optimizer->step_state, config)
+                                  : O8_OK));
+    optimizer->config = *config;
+    return O8_OK;
+}
+
+const o8_config *o8_optimizer_config(const o8_optimizer *optimizer) {
+    return optimizer ? &optimizer->config : NULL;
+}
+
+const o8_options *o8_optimizer_options(const o8_optimizer *optimizer, size_t group) {
+    return o8_check_group(optimizer, group) == O8_OK ? &optimizer->groups[group] : NULL;
+}
+
+o8_status o8_optimizer_param(const o8_optimizer *optimizer, size_t index, o8_param *param) {
+    O8_TRY(o8_check_index(optimizer, index));
+    O8_REQUIRE(param);
+    *param = o8_param_at(optimizer, index);
+    return O8_OK;
+}
+
+size_t o8_optimizer_group_count(const o8_optimizer *optimizer) {
+    return optimizer ? optimizer->group_count : 0;
+}
+
+size_t o8_optimizer_tensor_count(const o8_optimizer *optimizer) {
+    return optimizer ? optimizer->count : 0;
+}
+
+const o8_step_state *o8_optimizer_step_state(const o8_optimizer *optimizer) {
+    return optimizer ? optimizer->step_state : NULL;
+}
+
+o8_status o8_optimizer_stats(const o8_optimizer *optimizer, o8_stats *stats, void *stream) {
+    O8_REQUIRE(optimizer);
+    O8_REQUIRE(stats);
+    o8_stats read = {0};
+    o8_session session;
+    O8_TRY(o8_open(&session, optimizer->config.device, stream));
+    O8_TRY(o8_close(&session, session.backend->copy(&session, &read.step, optimizer->step_state,
+                                                    sizeof read.step)));
+    for (size_t i = 0; i < optimizer->count; i++)
+        read.state_bytes += optimizer->entries[i].state.total_bytes;
+    read.nonfinite = read.step.nonfinite;
+    *stats = read;
+    return O8_OK;
+}

@@ -1,0 +1,14 @@
+/* A group's options: defaults, checks, and the variant of the rule that they call for. */
+#ifndef O8_SRC_OPTIONS_H
+#define O8_SRC_OPTIONS_H
+
+#include "kernels/rules/rule.h"
+
+typedef struct o8_variant {
+    int index; /* in the table of rules */
+    o8_rule_spec spec;
+} o8_variant;
+
+o8_status o8_check_options(const o8_options *options, o8_variant *variant);
+
+#endif

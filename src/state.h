@@ -1,0 +1,19 @@
+/* Which state a tensor has, and whether the caller's matches. */
+#ifndef O8_SRC_STATE_H
+#define O8_SRC_STATE_H
+
+#include "src/options.h"
+
+/* A state's buffers by number, in the order of o8_state_bind(). */
+enum { O8_STATE_BUFFERS = O8_MAX_STATES + 4 };
+const o8_buffer *o8_state_buffer(const o8_state *state, int number);
+const char *o8_state_buffer_name(int number);
+
+o8_storage o8_state_storage(const o8_state *state);
+o8_blocks o8_state_blocks(const o8_state *state);
+o8_floats o8_weights_of(const o8_param *param);
+
+/* All of a param but its options, which gave `variant`. */
+o8_status o8_check_param(const o8_param *param, const o8_variant *variant);
+
+#endif
