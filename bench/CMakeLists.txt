@@ -1,0 +1,17 @@
+find_package(OpenMP REQUIRED COMPONENTS C)
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(JANSSON REQUIRED IMPORTED_TARGET jansson)
+
+add_executable(o8_bench bare_loop.c cases.c fail.c machine_cpu.c main.c measure.c model.c
+                        report.c settings.c traffic.c)
+target_link_libraries(o8_bench PRIVATE optim8::optim8 OpenMP::OpenMP_C PkgConfig::JANSSON m)
+if(TARGET o8_cuda_runtime)
+  target_sources(o8_bench PRIVATE machine_cuda.c)
+  target_link_libraries(o8_bench PRIVATE o8_cuda_runtime)
+endif()
+
+if(O8_BUILD_TESTS)
+  add_test(NAME bench_report COMMAND ${CMAKE_COMMAND} -DBENCH=$<TARGET_FILE:o8_bench>
+                                     -P ${CMAKE_CURRENT_SOURCE_DIR}/check_report.cmake)
+  set_tests_properties(bench_report PROPERTIES LABELS examples)
+endif()

@@ -1,0 +1,84 @@
+#include "measure.h"
+
+#include "fail.h"
+
+#include <stdlib.h>
+
+/* Enough to fault the state's pages in, and to give every block a spread of values. */
+enum { WARM_UP_STEPS = 3 };
+
+typedef struct samples {
+    double *seconds; /* ascending */
+    int count;
+} samples;
+
+static void add_sample(samples *taken, double seconds) {
+    int place = taken->count++;
+    for (; place > 0 && taken->seconds[place - 1] > seconds; place--)
+        taken->seconds[place] = taken->seconds[place - 1];
+    taken->seconds[place] = seconds;
+}
+
+static double median(const samples *taken) {
+    return (taken->seconds[(taken->count - 1) / 2] + taken->seconds[taken->count / 2]) / 2;
+}
+
+/* The forms of the floor run as a race. Each round drops the one whose best time is worst, so the
+ * winner has a sample beside every step at about half the cost of running all to the end. */
+typedef struct race {
+    samples times[MAX_FLOOR_FORMS];
+    int running[MAX_FLOOR_FORMS];
+    int running_count;
+} race;
+
+static void drop_slowest(race *forms) {
+    int *slowest = forms->running;
+    for (int *form = forms->running; form < forms->running + forms->running_count; form++)
+        if (forms->times[*form].seconds[0] > forms->times[*slowest].seconds[0]) slowest = form;
+    *slowest = forms->running[--forms->running_count];
+}
+
+measurement measure(const machine *device, model *tensors, const bench_case *timed, int repeats) {
+    o8_optimizer *optimizer = model_prepare(tensors, timed);
+    traffic moved = traffic_of(optimizer);
+    samples steps = {allocate_zeroed((size_t)repeats, sizeof(double)), 0};
+    race forms = {.running_count = device->floor_forms};
+    for (int form = 0; form < MAX_FLOOR_FORMS; form++) {
+        forms.running[form] = form;
+        forms.times[form].seconds = allocate_zeroed((size_t)repeats, sizeof(double));
+    }
+
+    for (int step = 0; step < WARM_UP_STEPS; step++) {
+        model_draw_gradients(tensors);
+        device->time_step(optimizer);
+    }
+    for (int round = 0; round < repeats; round++) {
+        if (timed->config.zero_grad) model_draw_gradients(tensors);
+        add_sample(&steps, device->time_step(optimizer));
+        for (int i = 0; i < forms.running_count; i++) {
+            const int form = forms.running[i];
+            if (timed->config.zero_grad) model_draw_gradients(tensors);
+            add_sample(&forms.times[form], device->time_floor(&moved, form));
+        }
+        /* A long run can afford to see more of each form before it chooses. */
+        if (forms.running_count > 1 && round >= repeats / 4) drop_slowest(&forms);
+    }
+
+    /* A step that leaves work out would look fast. */
+    o8_stats stats;
+    require_ok(o8_optimizer_stats(optimizer, &stats, device->stream));
+    if (stats.step.skipped_steps > 0 || stats.nonfinite > 0)
+        fail("%s skipped steps or met non-finite values, so its time is void", timed->name);
+
+    while (forms.running_count > 1) drop_slowest(&forms);
+    const measurement result = {.step_seconds = median(&steps),
+                                .floor_seconds = median(&forms.times[forms.running[0]]),
+                                .bytes_moved = moved.bytes,
+                                .state_bytes = stats.state_bytes,
+                                .passes = moved.pass_count};
+    for (int form = 0; form < MAX_FLOOR_FORMS; form++) free(forms.times[form].seconds);
+    free(steps.seconds);
+    traffic_free(&moved);
+    o8_optimizer_destroy(optimizer);
+    return result;
+}

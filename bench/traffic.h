@@ -1,0 +1,41 @@
+/* The memory that a step cannot avoid touching, pass by pass. */
+#ifndef O8_BENCH_TRAFFIC_H
+#define O8_BENCH_TRAFFIC_H
+
+#include <optim8/optim8.h>
+
+enum {
+    MAX_STREAMS = O8_MAX_STATES + 5, /* with gradient, weight, master, residual and scales */
+    MAX_PASSES = 3                   /* two that measure and one that applies */
+};
+
+typedef enum access_kind {
+    ACCESS_READ,
+    ACCESS_UPDATE, /* read, then written */
+    ACCESS_CLEAR,  /* read, then zeroed */
+    ACCESS_WRITE   /* written unread */
+} access_kind;
+
+typedef struct stream {
+    char *data;
+    size_t bytes;
+    access_kind access;
+} stream;
+
+/* The buffers of one tensor that a pass walks side by side. */
+typedef struct stream_set {
+    stream streams[MAX_STREAMS];
+    int count;
+} stream_set;
+
+typedef struct traffic {
+    stream_set *passes[MAX_PASSES]; /* each has a set for every tensor */
+    int pass_count;
+    size_t tensors, tensor_elements;
+    size_t bytes; /* read plus written */
+} traffic;
+
+traffic traffic_of(const o8_optimizer *optimizer);
+void traffic_free(traffic *moved);
+
+#endif
