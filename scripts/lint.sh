@@ -44,19 +44,21 @@ lint_format_and_scripts() {
 }
 
 # lint_with_clang_tidy JOBS BUILD...: checks each source file with the flags of the first build
-# that compiles it. A file that none compiles is an error, so that none escapes.
+# that compiles it, and the kernels with those of every build, since they differ by instruction
+# set. A file that no build compiles is an error, so that none escapes.
 lint_with_clang_tidy() {
-    local jobs=$1 clang_tidy file name work=()
+    local jobs=$1 clang_tidy file name compiled work=()
     shift
     clang_tidy=$(llvm_tool clang-tidy)
     while read -r file; do
+        compiled=0
         for name; do
-            if grep -qF "\"file\": \"$root/$file\"" "build/$name/compile_commands.json"; then
-                work+=("-p=build/$name" "$file")
-                continue 2
-            fi
+            grep -qF "\"file\": \"$root/$file\"" "build/$name/compile_commands.json" || continue
+            compiled=1
+            work+=("-p=build/$name" "$file")
+            [[ $file == kernels/* ]] || break
         done
-        die "no build compiles $file, so clang-tidy cannot check it"
+        ((compiled)) || die "no build compiles $file, so clang-tidy cannot check it"
     done < <(find_files -regex '.*\.\(c\|cpp\|cu\)')
     say "Checking $((${#work[@]} / 2)) files with $clang_tidy"
     printf '%s\0' "${work[@]}" |
