@@ -38,7 +38,7 @@ O8_FN uint64_t o8_mix(uint64_t x) {
 
 /* The 16-bit fraction u of element 0 of a tensor, in one step. */
 O8_FN uint32_t o8_dither_phase(int quantity, uint64_t seed, uint64_t tensor_id, int64_t step) {
-    uint64_t key = o8_mix(o8_mix(seed) + tensor_id * O8_QUANTITIES + (uint64_t)quantity);
+    uint64_t key = o8_mix(o8_mix(o8_mix(seed) + tensor_id) + (uint64_t)quantity);
     return ((uint32_t)step * o8_dither_step_constant(quantity) + (uint32_t)key) >> 16;
 }
 

@@ -134,7 +134,7 @@ typedef struct o8_options {
 
     int state_bits;        /* 8, 32, or 0 to choose by min_8bit_size */
     int64_t min_8bit_size; /* the fewest elements that get 8-bit state */
-    o8_codec codec;        /* of the tensors that get 8-bit state */
+    o8_codec codec;        /* of the state arrays that get one byte an element */
     o8_rounding rounding;  /* of the tensors with 16-bit weights */
 } o8_options;
 
@@ -415,10 +415,11 @@ static inline o8_quantized o8_make_quantized(o8_codec codec, bool is_signed, int
 /* 0 for an invalid description. */
 O8_API size_t o8_quantized_scale_bytes(const o8_quantized *quantized);
 
-/* Rounds f32, bf16 or f16 values to the nearest code. A value has no code if it is NaN, 2^127 or
- * more in magnitude, or negative where unsigned. With `rejected` NULL the call looks for such
- * values first, waits for the stream and refuses them. Otherwise it makes one pass, stores them as
- * zero and adds their number to *rejected, in device memory. */
+/* Rounds f32, bf16 or f16 values to the nearest code; a block that is all under 2^-110 in magnitude
+ * may become zeros. A value has no code if it is NaN, 2^127 or more in magnitude, or negative where
+ * unsigned. With `rejected` NULL the call looks for such values first, waits for the stream and
+ * refuses them. Otherwise it makes one pass, stores them as zero and adds their number to
+ * *rejected, in device memory. */
 O8_API o8_status o8_quantize(o8_device device, const void *values, o8_dtype dtype,
                              const o8_quantized *quantized, uint64_t *rejected, void *stream);
 

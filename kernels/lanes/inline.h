@@ -22,8 +22,10 @@
 
 #if defined(__CUDACC__) || defined(__clang__)
 #define O8_UNROLL _Pragma("unroll")
+#define O8_NO_UNROLL _Pragma("unroll 1")
 #else
 #define O8_UNROLL _Pragma("GCC unroll 16")
+#define O8_NO_UNROLL
 #endif
 
 #ifdef __cplusplus

@@ -44,8 +44,10 @@
 #include "kernels/lanes/neon.h"
 #elif defined(O8_LANES_F64)
 #include "kernels/lanes/f64.h"
+#elif defined(O8_ON_CUDA)
+#include "kernels/lanes/cuda.h"
 #else
-#include "kernels/lanes/scalar.h"
+#include "kernels/lanes/portable.h"
 #endif
 
 enum { O8_CHUNK = O8_PACK * O8_WIDTH };

@@ -16,6 +16,8 @@ O8_FN uint32_t o8_team_max(uint32_t value) { return value; }
 O8_FN uint32_t o8_team_min(uint32_t value) { return value; }
 O8_FN double o8_team_shift_down(double value, int distance) { return distance ? 0 : value; }
 
+O8_FN void o8_assume_global(const void *address) { (void)address; }
+
 // NOLINTNEXTLINE(readability-non-const-parameter): the builtin writes through it
 O8_FN void o8_atomic_add(uint64_t *counter, uint64_t amount) {
     __atomic_fetch_add(counter, amount, __ATOMIC_RELAXED);
@@ -41,7 +43,7 @@ typedef struct o8_staging {
 enum { O8_PREFETCH_ELEMENTS = 1024 };
 
 O8_FN bool o8_is_whole(o8_place place) {
-    return place.regular || O8_LIKELY(place.left >= O8_CHUNK);
+    return O8_CHUNK == 1 || place.regular || O8_LIKELY(place.left >= O8_CHUNK);
 }
 
 O8_FN const void *o8_fetch(o8_staging *staging, const void *array, int width, o8_place place) {

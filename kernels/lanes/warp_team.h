@@ -17,7 +17,17 @@ O8_FN double o8_team_shift_down(double value, int distance) {
     return o8_warp_shift_down(value, distance);
 }
 
+/* Pointers that come out of the table would otherwise be treated as generic addresses. */
+O8_FN void o8_assume_global(const void *address) {
+#ifdef __CUDACC__
+    __builtin_assume(__isGlobal(address));
+#else
+    (void)address;
+#endif
+}
+
 O8_FN void o8_atomic_add(uint64_t *counter, uint64_t amount) {
+    o8_assume_global(counter);
     atomicAdd((unsigned long long *)counter, (unsigned long long)amount);
 }
 
@@ -30,15 +40,6 @@ O8_FN bool o8_is_whole(o8_place place) { return place.regular || place.left >= O
 O8_FN bool o8_fits_vector_access(const char *address, int width, o8_place place) {
     uintptr_t misalignment = (uintptr_t)address & (width == 1 ? 7U : 15U);
     return place.regular || (o8_is_whole(place) && misalignment == 0);
-}
-
-/* Pointers that come out of the table would otherwise be treated as generic addresses. */
-O8_FN void o8_assume_global(const void *address) {
-#ifdef __CUDACC__
-    __builtin_assume(__isGlobal(address));
-#else
-    (void)address;
-#endif
 }
 
 O8_FN void o8_load_quad(uint32_t *word, const char *source) {

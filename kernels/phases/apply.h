@@ -38,7 +38,7 @@ O8_FN void o8_zero_chunk(const o8_floats *grad, o8_place place) {
 }
 
 O8_FN void o8_zero_blocks(const o8_operands *operands, o8_cursor cursor) {
-    for (; cursor.blocks_left > 0; o8_next_block(&cursor)) {
+    O8_EACH_BLOCK (&cursor) {
         O8_EACH_CHUNK (chunk, &cursor)
             o8_zero_chunk(&operands->grad, o8_place_of(&cursor, chunk, operands->regular));
     }
@@ -64,7 +64,7 @@ O8_FN void o8_apply(const o8_plan *plan, uint32_t job_index, int64_t first_block
     o8_load_coefficients(k, decision);
     int left_out = 0;
 
-    for (; cursor.blocks_left > 0; o8_next_block(&cursor)) {
+    O8_EACH_BLOCK (&cursor) {
         o8_block_scales scales = o8_load_scales(&operands.state, &formats, cursor.block);
         o8_dither dither =
             o8_dither_from(O8_WEIGHT_QUANTITY, weight_phase,

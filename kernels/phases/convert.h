@@ -37,7 +37,7 @@ O8_FN void o8_encode_blocks(const o8_conversion *conversion, const o8_formats *f
     O8_EACH_STATE (s, O8_MAX_STATES)
         plain[s] = o8_plain_floats(conversion->plain[s].data, conversion->plain[s].dtype);
     int rejected = 0;
-    for (; cursor.blocks_left > 0; o8_next_block(&cursor)) {
+    O8_EACH_BLOCK (&cursor) {
         o8_extents extents = o8_empty_extents();
         o8_pending pending;
         O8_EACH_CHUNK (chunk, &cursor) {
@@ -66,7 +66,7 @@ O8_FN void o8_decode_blocks(const o8_conversion *conversion, const o8_formats *f
     o8_floats plain[O8_MAX_STATES];
     O8_EACH_STATE (s, O8_MAX_STATES)
         plain[s] = o8_plain_floats(conversion->plain[s].data, conversion->plain[s].dtype);
-    for (; cursor.blocks_left > 0; o8_next_block(&cursor)) {
+    O8_EACH_BLOCK (&cursor) {
         o8_block_scales scales = o8_load_scales(&state, formats, cursor.block);
         O8_EACH_CHUNK (chunk, &cursor) {
             o8_place place = o8_place_of(&cursor, chunk, false);
@@ -85,7 +85,7 @@ O8_FN void o8_copy_blocks(const o8_conversion *conversion, o8_cursor cursor) {
     const o8_floats source = conversion->plain[0];
     const o8_floats target = conversion->plain[1];
     o8_dither nearest = o8_no_dither(0);
-    for (; cursor.blocks_left > 0; o8_next_block(&cursor)) {
+    O8_EACH_BLOCK (&cursor) {
         O8_EACH_CHUNK (chunk, &cursor) {
             o8_place place = o8_place_of(&cursor, chunk, false);
             o8_f x[O8_PACK];

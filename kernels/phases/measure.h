@@ -18,7 +18,7 @@ O8_FN void o8_measure_grad(const o8_plan *plan, uint32_t job_index, int64_t firs
     o8_accumulators squares = O8_ZERO;
     int nonfinite = 0;
     o8_cursor cursor = o8_cursor_over(&job->state, first_block, O8_TILE_BLOCKS);
-    for (; cursor.blocks_left > 0; o8_next_block(&cursor)) {
+    O8_EACH_BLOCK (&cursor) {
         O8_EACH_CHUNK (chunk, &cursor) {
             o8_f g[O8_PACK];
             o8_load_floats(g, &grad, o8_place_of(&cursor, chunk, false));
@@ -44,7 +44,7 @@ O8_FN void o8_measure_rule_as(const o8_plan *plan, uint32_t job_index, int64_t f
     o8_f k[O8_COEFS];
     o8_load_coefficients(k, &plan->decisions[job_index]);
     o8_cursor cursor = o8_cursor_over(&operands.state, first_block, O8_TILE_BLOCKS);
-    for (; cursor.blocks_left > 0; o8_next_block(&cursor)) {
+    O8_EACH_BLOCK (&cursor) {
         o8_block_scales scales = o8_load_scales(&operands.state, &formats, cursor.block);
         O8_EACH_CHUNK (chunk, &cursor) {
             o8_place place = o8_place_of(&cursor, chunk, false);

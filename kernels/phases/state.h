@@ -13,6 +13,7 @@ O8_FN o8_block_scales o8_load_scales(const o8_blocks *state, const o8_formats *f
                                      int64_t block) {
     o8_block_scales scales = O8_ZERO;
     int words = o8_scale_words(formats);
+    if (words) o8_assume_global(state->scales);
     O8_EACH_STATE (s, words) scales.word[s] = state->scales[block * words + s];
     return scales;
 }

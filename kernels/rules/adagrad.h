@@ -26,7 +26,7 @@ O8_HOOK_FN o8_f o8_adagrad_update(o8_element *element, const o8_f *k, unsigned w
 
 O8_FN o8_rule_spec o8_adagrad_rule(unsigned with) {
     o8_rule_spec spec = o8_new_rule(O8_ADAGRAD, "adagrad", O8_HAS_EPS | O8_HAS_ACCUMULATOR, with);
-    o8_add_state(&spec, "sum", O8_LONG_SQUARES);
+    o8_set_state(&spec, 0, "sum", O8_LONG_SQUARES);
     spec.defaults = o8_adagrad_defaults;
     spec.prepare = o8_adagrad_prepare;
     spec.update = o8_adagrad_update;

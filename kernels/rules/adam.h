@@ -48,10 +48,11 @@ O8_HOOK_FN o8_f o8_adam_update(o8_element *element, const o8_f *k, unsigned with
 /* Also the start of the rules that build on Adam. */
 O8_FN o8_rule_spec o8_adam_family(o8_rule rule, const char *name, unsigned has, unsigned with) {
     o8_rule_spec spec = o8_new_rule(rule, name, O8_HAS_BETAS | O8_HAS_EPS | has, with);
-    if (with & O8_HAS_AMSGRAD) o8_add_state(&spec, "max_exp_avg_sq", O8_LONG_SQUARES);
-    if (!(with & O8_HAS_AMSGRAD)) o8_add_state(&spec, "exp_avg_sq", O8_SQUARES);
-    o8_add_state(&spec, "exp_avg", O8_MEAN);
-    if (with & O8_HAS_AMSGRAD) o8_add_state(&spec, "exp_avg_sq", O8_SQUARES);
+    o8_set_state(&spec, 0, "exp_avg_sq", O8_SQUARES);
+    if (with & O8_HAS_AMSGRAD) o8_set_state(&spec, 0, "max_exp_avg_sq", O8_LONG_SQUARES);
+    o8_set_state(&spec, 1, "exp_avg", O8_MEAN);
+    /* A running maximum would keep every upward error of an 8-bit average. */
+    if (with & O8_HAS_AMSGRAD) o8_set_state(&spec, 2, "exp_avg_sq", O8_LONG_SQUARES);
     spec.defaults = o8_adam_defaults;
     spec.prepare = o8_adam_prepare;
     spec.update = o8_adam_update;

@@ -44,7 +44,7 @@ O8_HOOK_FN o8_f o8_ademamix_update(o8_element *element, const o8_f *k, unsigned 
 O8_FN o8_rule_spec o8_ademamix_rule(unsigned with) {
     o8_rule_spec spec =
         o8_adam_family(O8_ADEMAMIX, "ademamix", O8_HAS_ALPHA | O8_HAS_SLOW_AVERAGE, with);
-    o8_add_state(&spec, "exp_avg_slow", O8_LONG_MEAN);
+    o8_set_state(&spec, 2, "exp_avg_slow", O8_LONG_MEAN);
     spec.defaults = o8_ademamix_defaults;
     spec.prepare = o8_ademamix_prepare;
     spec.update = o8_ademamix_update;

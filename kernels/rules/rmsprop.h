@@ -44,9 +44,11 @@ O8_HOOK_FN o8_f o8_rmsprop_update(o8_element *element, const o8_f *k, unsigned w
 O8_FN o8_rule_spec o8_rmsprop_rule(unsigned with) {
     o8_rule_spec spec = o8_new_rule(
         O8_RMSPROP, "rmsprop", O8_HAS_ALPHA | O8_HAS_EPS | O8_HAS_CENTERED | O8_HAS_MOMENTUM, with);
-    o8_add_state(&spec, with & O8_HAS_CENTERED ? "variance" : "square_avg", O8_SQUARES);
-    if (with & O8_HAS_CENTERED) o8_add_state(&spec, "grad_avg", O8_MEAN);
-    if (with & O8_HAS_MOMENTUM) o8_add_state(&spec, "momentum_buffer", O8_NORMALIZED);
+    bool centered = with & O8_HAS_CENTERED;
+    o8_set_state(&spec, 0, centered ? "variance" : "square_avg", O8_SQUARES);
+    if (centered) o8_set_state(&spec, 1, "grad_avg", O8_MEAN);
+    if (with & O8_HAS_MOMENTUM)
+        o8_set_state(&spec, centered ? 2 : 1, "momentum_buffer", O8_NORMALIZED);
     spec.defaults = o8_rmsprop_defaults;
     spec.prepare = o8_rmsprop_prepare;
     spec.update = o8_rmsprop_update;

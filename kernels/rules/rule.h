@@ -70,9 +70,11 @@ O8_FN o8_rule_spec o8_new_rule(o8_rule rule, const char *name, unsigned has, uns
     return spec;
 }
 
-O8_FN void o8_add_state(o8_rule_spec *spec, const char *name, o8_kind kind) {
-    spec->kind[spec->states] = kind;
-    spec->state_name[spec->states++] = name;
+/* In ascending order. A counted index would keep nvcc from folding the spec into constants. */
+O8_FN void o8_set_state(o8_rule_spec *spec, int index, const char *name, o8_kind kind) {
+    spec->kind[index] = kind;
+    spec->state_name[index] = name;
+    spec->states = index + 1;
 }
 
 O8_FN o8_formats o8_formats_of(const o8_rule_spec *spec, o8_storage storage) {

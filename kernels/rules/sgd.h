@@ -32,7 +32,7 @@ O8_HOOK_FN o8_f o8_sgd_update(o8_element *element, const o8_f *k, unsigned with)
 
 O8_FN o8_rule_spec o8_sgd_family(o8_rule rule, const char *name, unsigned has, unsigned with) {
     o8_rule_spec spec = o8_new_rule(rule, name, O8_HAS_MOMENTUM | O8_HAS_NESTEROV | has, with);
-    if (with & O8_HAS_MOMENTUM) o8_add_state(&spec, "momentum_buffer", O8_SUMMAND);
+    if (with & O8_HAS_MOMENTUM) o8_set_state(&spec, 0, "momentum_buffer", O8_SUMMAND);
     spec.defaults = o8_sgd_defaults;
     spec.prepare = o8_sgd_prepare;
     spec.update = o8_sgd_update;
