@@ -1,0 +1,35 @@
+/* Host and device memory that lasts until the test ends. */
+#ifndef O8_TESTS_MEMORY_H
+#define O8_TESTS_MEMORY_H
+
+#include <optim8/optim8.h>
+
+#ifdef O8_HAVE_CUDA
+#include <cuda_runtime_api.h>
+#ifdef O8_CUDA_EMULATED
+#include <emulation.h>
+#endif
+#define REQUIRE_CUDA(call) require_cuda(__FILE__, __LINE__, call)
+void require_cuda(const char *file, int line, cudaError_t error);
+#endif
+
+/* Zeroed. */
+void *host_alloc(size_t bytes);
+
+/* Zeroed, between guard bytes, and `offset` bytes past a 64-byte boundary. */
+void *device_alloc(o8_device device, size_t bytes, size_t offset);
+
+/* These wait for all of the device's streams, before and after. */
+void device_write(o8_device device, void *to, const void *from, size_t bytes);
+void device_read(o8_device device, void *to, const void *from, size_t bytes);
+
+/* A host copy of device memory. */
+void *device_fetch(o8_device device, const void *from, size_t bytes);
+
+/* Has release_all() call `release(object)`, latest first. */
+void release_later(void (*release)(void *object), void *object);
+void release_all(void);
+
+void require_intact_guards(void);
+
+#endif

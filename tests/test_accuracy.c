@@ -1,0 +1,101 @@
+/* 8-bit state against the float64 reference, on noisy gradients. The error is the distance between
+ * the two sets of weights, over the distance that the reference moved. */
+#include "support/rig.h"
+
+enum { CODEC_COUNT = 2 };
+
+typedef struct outcome {
+    double error;
+    double sign_disagreement; /* the fraction of all updates; measured for Lion only */
+} outcome;
+
+/* Counts the elements whose latest update has opposite signs in the library and the reference. */
+typedef struct sign_tally {
+    double *now, *before, *reference_before;
+    double differing;
+} sign_tally;
+
+static void tally_signs(sign_tally *tally, const slot *s) {
+    array_read_into(s->weight, tally->now);
+    for (int64_t i = 0; i < s->weight.size; i++) {
+        double expected = s->reference->weight[i];
+        tally->differing +=
+            (tally->now[i] > tally->before[i]) != (expected > tally->reference_before[i]);
+        tally->before[i] = tally->now[i];
+        tally->reference_before[i] = expected;
+    }
+}
+
+/* Gradient i is scale_i * (0.3 * signal_i + fresh noise), with log(scale_i) ~ N(0, sigma). */
+static void measure(int index, double sigma, int size, int steps, outcome outcomes[CODEC_COUNT]) {
+    describe_case("%s, sigma %g", variants[index].name, sigma);
+    o8_options options = variant_options(index);
+    options.state_bits = 8;
+    options.weight_decay = 0;    /* decay is exact, and would flatter the error */
+    options.lr *= 100.0 / steps; /* LAMB's and LARS's weights would otherwise grow without bound */
+    rig *r = rig_new(index % LEVEL_COUNT);
+    r->mirrored = true;
+    sign_tally tallies[CODEC_COUNT];
+    for (int codec = 0; codec < CODEC_COUNT; codec++) {
+        options.codec = codec;
+        const slot *s = rig_add(r, options, shaped(O8_F32, 1, size));
+        slot_randomize(s, &(rng){1}, 0.1);
+        tallies[codec] =
+            (sign_tally){array_read(s->weight), array_read(s->weight), array_read(s->weight), 0};
+    }
+    const double *start = array_read(r->slots[0]->weight);
+
+    rng noise = {2};
+    double *grad = host_alloc(3 * (size_t)size * sizeof *grad);
+    double *scale = grad + size, *signal = scale + size;
+    for (int i = 0; i < size; i++) {
+        scale[i] = exp(sigma * random_normal(&noise));
+        signal[i] = random_normal(&noise);
+    }
+    for (int step = 0; step < steps; step++) {
+        for (int i = 0; i < size; i++)
+            grad[i] = scale[i] * (0.3 * signal[i] + random_normal(&noise));
+        for (int codec = 0; codec < CODEC_COUNT; codec++) array_write(r->slots[codec]->grad, grad);
+        rig_step(r);
+        for (int codec = 0; codec < CODEC_COUNT && options.rule == O8_LION; codec++)
+            tally_signs(&tallies[codec], r->slots[codec]);
+    }
+
+    for (int codec = 0; codec < CODEC_COUNT; codec++) {
+        const slot *s = r->slots[codec];
+        outcome *o = &outcomes[codec];
+        o->error = relative_error(s->weight, s->reference->weight, start);
+        o->sign_disagreement = tallies[codec].differing / size / steps;
+        const char *name = codec == O8_CODEC_DYNAMIC ? "dynamic" : "adaptive";
+        report("%s: error %.2f%%", name, 100 * o->error);
+        if (options.rule == O8_LION)
+            report("%s: %.2f%% of signs agree", name, 100 - 100 * o->sign_disagreement);
+    }
+}
+
+START_TEST(over_100_steps) {
+    static const outcome bounds[2][CODEC_COUNT] = {{{0.02, 0.01}, {0.02, 0.01}},
+                                                   {{0.04, 0.02}, {0.07, 0.02}}};
+    int index = _i / 2, sigma = _i % 2;
+    outcome outcomes[CODEC_COUNT];
+    measure(index, sigma, FLAT_SIZE, 100, outcomes);
+    for (int codec = 0; codec < CODEC_COUNT; codec++) {
+        const outcome *bound = &bounds[sigma][codec];
+        REQUIRE_AT_MOST(outcomes[codec].sign_disagreement, bound->sign_disagreement);
+        if (variants[index].rule != O8_LION) REQUIRE_AT_MOST(outcomes[codec].error, bound->error);
+    }
+}
+END_TEST
+
+START_TEST(over_10000_steps) {
+    outcome outcomes[CODEC_COUNT];
+    measure(_i / 2, _i % 2, 2 * O8_BLOCK_SIZE, 10000, outcomes);
+    REQUIRE_AT_MOST(outcomes[O8_CODEC_ADAPTIVE].error, 0.06);
+    REQUIRE_AT_MOST(outcomes[O8_CODEC_DYNAMIC].error, _i % 2 ? 0.12 : 0.03);
+}
+END_TEST
+
+SUITE(accuracy) {
+    add_test(suite, over_100_steps, 2 * VARIANT_COUNT, SLOW);
+    add_test(suite, over_10000_steps, 2 * PATH_COUNT, LONG);
+}

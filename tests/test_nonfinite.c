@@ -1,0 +1,135 @@
+/* Single elements that cannot take a step, when the step as a whole goes ahead. */
+#include "support/rig.h"
+
+static const double bad_grads[] = {NAN, INFINITY, -INFINITY, 1e20, -3e38};
+enum { BAD = 300 };
+
+START_TEST(one_bad_element_spares_its_neighbours) {
+    rig *r = rig_new(_i % LEVEL_COUNT);
+    const slot *s = rig_add_flat(r, plain_adamw(), O8_F32);
+    rig_run(r, 0.01, 10);
+    array_put(s->grad, BAD, bad_grads[_i]);
+    rig_step(r);
+    rig_run(r, 0.01, 9);
+    REQUIRE_ALL_NEAR(array_slice(s->weight, 0, BAD), -0.020, 0.01);
+    REQUIRE_ALL_NEAR(array_slice(s->weight, BAD + 1, FLAT_SIZE - BAD - 1), -0.020, 0.01);
+    REQUIRE_NEAR(array_at(s->weight, BAD), -0.019, 0.02);
+    REQUIRE_EQUAL(slot_header(s).nonfinite, 1);
+    REQUIRE_EQUAL(slot_header(s).step, 20);
+}
+END_TEST
+
+static const struct {
+    o8_dtype dtype;
+    settings changes;
+    double rounding; /* of a state value, relative to the largest */
+} formats[] = {
+    {O8_F32, {OPTION(state_bits, 32)}, 0},
+    {O8_F32, {OPTION(state_bits, 8)}, 0.03},
+    {O8_BF16, {OPTION(state_bits, 8), OPTION(codec, O8_CODEC_DYNAMIC)}, 0.03},
+    {O8_BF16, {OPTION(state_bits, 32), OPTION(rounding, O8_ROUND_RESIDUAL8)}, 0},
+    {O8_F16, {OPTION(state_bits, 32), OPTION(rounding, O8_ROUND_MASTER)}, 0},
+};
+
+static double largest_magnitude(array a) {
+    const double *values = array_read(a);
+    double largest = 0;
+    for (int64_t i = 0; i < a.size; i++) largest = fmax(largest, fabs(values[i]));
+    return largest;
+}
+
+START_TEST(bad_elements_keep_weight_and_state) {
+    int index = _i / COUNT(formats), format = _i % COUNT(formats);
+    describe_case("%s, format %d", variants[index].name, format);
+    o8_options options = variant_options(index);
+    options.weight_decay = 0.1;
+    apply_settings(&options, formats[format].changes);
+    rig *r = rig_new(_i % LEVEL_COUNT);
+    const slot *s = rig_add(r, options, shaped(formats[format].dtype, 1, 520));
+    rng noise = {3};
+    slot_randomize(s, &noise, 1);
+    rig_run_noisy(r, &noise, 1, 5);
+
+    /* In full blocks and in the tail. LARS's trust ratio tames a finite gradient. */
+    const int places[COUNT(bad_grads)] = {0, 255, 519, 300, 513};
+    int bad_count = options.rule == O8_LARS ? 3 : COUNT(bad_grads);
+    array weights = slot_master(s), states[O8_MAX_STATES];
+    for (int i = 0; i < s->state.count; i++) states[i] = slot_state(s, s->state.names[i]);
+    for (int k = 0; k < bad_count; k++) array_put(s->grad, places[k], bad_grads[k]);
+    rig_step(r);
+
+    array new_weights = slot_master(s);
+    REQUIRE_TRUE(array_is_finite(new_weights) && !same_bits(new_weights, weights));
+    REQUIRE_EQUAL(slot_header(s).nonfinite, bad_count);
+    for (int k = 0; k < bad_count; k++)
+        REQUIRE_EQUAL(array_at(new_weights, places[k]), array_at(weights, places[k]));
+    for (int i = 0; i < s->state.count; i++) {
+        array now = slot_state(s, s->state.names[i]);
+        REQUIRE_TRUE(array_is_finite(now));
+        double allowed = formats[format].rounding * largest_magnitude(now);
+        for (int k = 0; k < bad_count; k++)
+            REQUIRE_AT_MOST(fabs(array_at(now, places[k]) - array_at(states[i], places[k])),
+                            allowed);
+    }
+}
+END_TEST
+
+/* The reference leaves the same elements out of its norms and ratios. */
+START_TEST(sums_leave_bad_elements_out) {
+    describe_case("%s", variants[_i / 2].name);
+    o8_options options = brisk_options(_i / 2);
+    options.percentile_clipping = 50;
+    rig *r = rig_new(CORE);
+    r->mirrored = true;
+    r->config.max_grad_norm = 15;
+    const slot *s = rig_add(r, options, shaped(_i % 2 ? O8_F64 : O8_F32, 1, 600));
+    rng noise = {4};
+    slot_randomize(s, &noise, 0.01);
+    const double *start = array_read(s->weight);
+    for (int step = 0; step < 6; step++) {
+        array_randomize(s->grad, &noise, 0.3 * (1 + step));
+        array_put(s->grad, random_below(&noise, 600), bad_grads[step % 3]);
+        rig_step(r);
+        REQUIRE_NEAR(rig_step_state(r).grad_norm, r->reference_norm, 1e-6);
+    }
+    REQUIRE_AT_MOST(relative_error(s->weight, s->reference->weight, start), 1e-5);
+    REQUIRE_EQUAL(slot_header(s).nonfinite, 6);
+}
+END_TEST
+
+START_TEST(a_bad_weight_stays_one_element) {
+    describe_case("%s", variants[_i].name);
+    o8_options options = variant_options(_i);
+    options.weight_decay = 0.1;
+    options.decoupled_weight_decay = _i % 2;
+    rig *r = rig_new(CORE);
+    const slot *s = rig_add_flat(r, options, O8_F32);
+    slot_fill(s, 1);
+    array_put(s->weight, 0, INFINITY);
+    array_put(s->weight, 1, NAN);
+    rig_run(r, 1, 3);
+    array rest = array_slice(s->weight, 2, FLAT_SIZE - 2);
+    REQUIRE_TRUE(array_is_finite(rest) && array_mean(rest) < 1);
+    REQUIRE_TRUE(isinf(array_at(s->weight, 0)));
+    REQUIRE_EQUAL(slot_header(s).nonfinite, 6);
+}
+END_TEST
+
+START_TEST(f64_has_its_own_range) {
+    rig *r = rig_new(_i);
+    const slot *s = rig_add(r, plain_adamw(), shaped(O8_F64, 1, 2));
+    array_write(s->grad, (const double[]){1e100, 1e200});
+    rig_step(r);
+    REQUIRE_NEAR(array_at(s->weight, 0), -1e-3, 1e-12);
+    REQUIRE_EQUAL(array_at(s->weight, 1), 0);
+    REQUIRE_EQUAL(slot_header(s).nonfinite, 1);
+}
+END_TEST
+
+SUITE(nonfinite) {
+    add_test(suite, one_bad_element_spares_its_neighbours, COUNT(bad_grads), QUICK);
+    add_test(suite, bad_elements_keep_weight_and_state, PATH_COUNT * COUNT(formats), QUICK);
+    add_test(suite, sums_leave_bad_elements_out, 2 * PATH_COUNT, QUICK);
+    add_test(suite, a_bad_weight_stays_one_element, PATH_COUNT, QUICK);
+    add_test(suite, f64_has_its_own_range, LEVEL_COUNT, QUICK);
+}

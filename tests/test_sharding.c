@@ -1,0 +1,154 @@
+/* Tensors split along their rows over several ranks. */
+#include "support/rig.h"
+
+enum { MAX_RANKS = 4, STEPS = 3, TENSORS = 2, SUMS = 2 * TENSORS, MAX_REDUCTIONS = 3 * STEPS };
+
+typedef struct split {
+    int row_length, rows[MAX_RANKS], ranks;
+    int forced_bits, bits;
+} split;
+
+static const split splits[] = {
+    {1024, {3, 3}, 2, 0, 8},       {512, {3, 3, 3, 0}, 4, 0, 8},  {300, {1, 13}, 2, 0, 8},
+    {100, {15, 14, 14}, 3, 0, 32}, {1, {512, 256, 100}, 3, 8, 8},
+};
+
+typedef struct job {
+    split split;
+    o8_options options;
+    o8_dtype dtype;
+    settings config;
+    bool poisoned; /* the first rank meets a NaN in the second step */
+} job;
+
+/* The ranks run one after another, so a reduction cannot wait for the others. All ranks are instead
+ * run again from the start for each reduction, with the totals of the earlier ones known. */
+typedef struct exchange {
+    double totals[MAX_REDUCTIONS][SUMS];
+    int known, calls;
+} exchange;
+
+static int replay_all_reduce(void *context, double *sums, size_t count, void *stream) {
+    exchange *e = context;
+    int call = e->calls++;
+    if (count != SUMS || call >= MAX_REDUCTIONS || stream) return 1;
+    array on_device = {test_device, O8_F64, SUMS, sums};
+    if (call < e->known) array_write(on_device, e->totals[call]);
+    for (int i = 0; i < SUMS && call == e->known; i++) e->totals[call][i] += array_at(on_device, i);
+    return 0;
+}
+
+static int total_rows(const split *s) { return s->rows[0] + s->rows[1] + s->rows[2] + s->rows[3]; }
+
+/* Writes a shard's part of values that are drawn for the whole tensor. */
+static void draw_part(array to, int64_t first, uint64_t seed, double scale) {
+    rng noise = {seed};
+    for (int64_t i = 0; i < first; i++) random_bits(&noise);
+    array_randomize(to, &noise, scale);
+}
+
+/* Without an exchange, runs the whole tensors. */
+static rig *run_rank(const job *j, int first_row, int rows, exchange *e) {
+    rig *r = rig_new(first_row % LEVEL_COUNT);
+    apply_settings(&r->config, j->config);
+    o8_tensor tensor = shaped(j->dtype, rows, j->split.row_length);
+    tensor.state_bits = e ? j->split.forced_bits : j->split.bits;
+    if (e) {
+        e->calls = 0;
+        r->config.all_reduce = replay_all_reduce;
+        r->config.all_reduce_context = e;
+        tensor.first_row = first_row;
+        tensor.global_rows = total_rows(&j->split);
+    }
+    int64_t first = (int64_t)first_row * j->split.row_length;
+    for (uint64_t k = 0; k < TENSORS; k++) {
+        const slot *s = rig_add(r, k ? plain_adamw() : j->options, tensor);
+        REQUIRE_EQUAL(s->state.bits, j->split.bits);
+        draw_part(s->weight, first, k, 0.01);
+    }
+    for (uint64_t step = 1; step <= STEPS; step++) {
+        for (uint64_t k = 0; k < TENSORS; k++)
+            draw_part(r->slots[k]->grad, first, 10 * step + k, (double)step);
+        if (j->poisoned && step == 2 && first_row == 0) array_put(r->slots[1]->grad, 0, NAN);
+        rig_step(r);
+    }
+    return r;
+}
+
+/* Returns the number of reductions. */
+static int require_same_as_unsplit(const job *j, double tolerance) {
+    rig *ranks[MAX_RANKS] = {NULL};
+    exchange e = {0};
+    do {
+        for (int k = 0, first = 0; k < j->split.ranks; first += j->split.rows[k++])
+            ranks[k] = run_rank(j, first, j->split.rows[k], &e);
+    } while (e.known++ < e.calls);
+
+    const rig *whole = run_rank(j, 0, total_rows(&j->split), NULL);
+    for (int k = 0; k < j->split.ranks; k++) {
+        REQUIRE_NEAR(rig_step_state(ranks[k]).grad_norm, rig_step_state(whole).grad_norm, 1e-6);
+        REQUIRE_EQUAL(rig_step_state(ranks[k]).skipped_steps, j->poisoned);
+        for (int t = 0; t < TENSORS; t++) {
+            const slot *part = ranks[k]->slots[t], *all = whole->slots[t];
+            REQUIRE_EQUAL(slot_header(part).step, STEPS - j->poisoned);
+            int64_t first = part->tensor.first_row * part->tensor.row_length,
+                    size = part->weight.size;
+            for (int i = -1; i < part->state.count && size > 0; i++) {
+                array actual = i < 0 ? part->weight : slot_state(part, part->state.names[i]);
+                array expected = i < 0 ? all->weight : slot_state(all, all->state.names[i]);
+                const double *values = array_read(array_slice(expected, first, size));
+                REQUIRE_AT_MOST(relative_error(actual, values, NULL), tolerance);
+            }
+        }
+    }
+    return e.calls;
+}
+
+static bool has_sums(o8_rule rule) {
+    return rule == O8_STABLE_ADAMW || rule == O8_LAMB || rule == O8_LARS;
+}
+
+START_TEST(shards_get_the_bits_of_the_whole) {
+    int index = _i / COUNT(splits);
+    describe_case("%s, split %d", variants[index].name, _i % COUNT(splits));
+    job j = {.split = splits[_i % COUNT(splits)], .options = variant_options(index)};
+    bool sums = has_sums(j.options.rule);
+    j.dtype = sums ? O8_F32 : O8_BF16;
+    j.options.codec = _i % 2;
+    REQUIRE_EQUAL(require_same_as_unsplit(&j, sums ? 1e-5 : 0), sums ? STEPS : 0);
+}
+END_TEST
+
+static const o8_rule clipped_rules[] = {O8_ADAMW, O8_STABLE_ADAMW, O8_LAMB, O8_LARS};
+
+START_TEST(shards_clip_and_skip_together) {
+    job j = {splits[_i % 2 ? 1 : 3],
+             o8_default_options(clipped_rules[_i / 2]),
+             O8_F32,
+             {CONFIG(max_grad_norm, 30), CONFIG(loss_scale, 2)},
+             _i % 2};
+    describe_case("%s", o8_rule_name(j.options.rule));
+    j.options.percentile_clipping = 10;
+    REQUIRE_TRUE(require_same_as_unsplit(&j, 1e-5) >= STEPS);
+}
+END_TEST
+
+START_TEST(a_failed_reduction_moves_no_weight) {
+    rig *r = rig_new(_i);
+    r->config.max_grad_norm = 1;
+    r->config.all_reduce = replay_all_reduce;
+    r->config.all_reduce_context = &(exchange){.calls = MAX_REDUCTIONS};
+    const slot *s = rig_add_flat(r, plain_adamw(), O8_F32);
+    array_fill(s->grad, 1);
+    rig_prepare(r);
+    REQUIRE_FAILS(rig_launch(r), O8_CALLBACK_FAILED, "all_reduce");
+    REQUIRE_ALL_NEAR(s->weight, 0, 0);
+    REQUIRE_EQUAL(slot_header(s).step, 0);
+}
+END_TEST
+
+SUITE(sharding) {
+    add_test(suite, shards_get_the_bits_of_the_whole, PATH_COUNT * COUNT(splits), QUICK);
+    add_test(suite, shards_clip_and_skip_together, 2 * COUNT(clipped_rules), QUICK);
+    add_test(suite, a_failed_reduction_moves_no_weight, LEVEL_COUNT, QUICK);
+}
