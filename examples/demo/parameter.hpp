@@ -1,0 +1,29 @@
+// A matrix of weights with its gradient. BLAS computes in fp32, so 16-bit weights are widened after
+// each step. That copy is no master: it holds nothing that the 16 bits do not.
+#pragma once
+
+#include <optim8/optim8.h>
+
+#include <random>
+#include <string>
+#include <vector>
+
+class Parameter {
+  public:
+    // Draws the weights evenly around zero, with this standard deviation.
+    Parameter(std::string label, int row_count, int column_count, o8_dtype storage, float deviation,
+              std::mt19937_64 &random);
+
+    // What the optimizer steps. bf16 weights come with fp32 gradients, fp16 weights with fp16.
+    o8_tensor tensor();
+    void store_grad(); // before a step
+    void load_value(); // after a step
+
+    int rows, columns;
+    std::vector<float> value, grad;
+
+  private:
+    std::string name;
+    o8_dtype dtype;
+    std::vector<uint16_t> value16, grad16;
+};

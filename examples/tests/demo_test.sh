@@ -1,0 +1,98 @@
+#!/usr/bin/env bash
+# demo_test.sh O8_DEMO CHECK: runs one of the check_ functions below on the demo, as a user would.
+set -euo pipefail
+demo=$(realpath "$1")
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+cd "$scratch"
+
+fail() {
+    echo "FAILED: $*"
+    exit 1
+}
+
+# expect LABEL CONDITION: an awk condition on the last line of ./report that starts with LABEL.
+# `a` and `b` are the numbers after the label: in the table, the 8-bit and the 32-bit run's.
+expect() {
+    local a b
+    read -r a b _ < <(sed -n "s/^ *$1//p" report | tail -n 1) || fail "no line '$1'"
+    awk -v a="$a" -v b="$b" "BEGIN { exit !($2) }" || fail "$1 $a $b: expected $2"
+}
+
+expect_learning() {
+    local mark
+    mark=$(sed -n 's/.*frequencies alone give //p' report)
+    expect 'held-out loss' "a < 0.9 * $mark && b < 0.9 * $mark && a < 1.02 * b && b < 1.02 * a"
+}
+
+# What does not depend on the clock or the file's name.
+outcome() { "$demo" --steps 8 "$@" | grep -av -e '^Text:' -e ', ms'; }
+
+check_learns() {
+    "$demo" --steps 150 | tee report
+    expect_learning
+    expect 'of large tensors' 'b / a >= 3.85'
+}
+
+check_fp16() {
+    "$demo" --steps 220 --dtype f16 | tee report
+    expect_learning
+    # 220 steps are enough for the scale to grow once, unless it had to back off.
+    if grep -qE '^skipped steps +0 +0$' report; then
+        expect 'final loss scale' 'a == 131072 && b == 131072'
+    fi
+    # Steps this long blow the gradients up past fp16's range.
+    "$demo" --steps 20 --dtype f16 --lr 1 --text "$root/LICENSE" | tee report
+    expect 'skipped steps' 'a > 0 && b > 0'
+    expect 'final loss scale' 'a < 65536 && b < 65536'
+}
+
+check_options() {
+    local plain option
+    losses() { outcome --text "$root/LICENSE" "$@" | grep -aE '^ +[0-9]+( +[0-9.]+){4}$'; }
+    plain=$(losses)
+    for option in --rule=lion --dtype=bf16 --codec=dynamic --lr=0.01 --max-grad-norm=0.1 \
+        --percentile-clipping=5 --seed=2 --steps=9; do
+        losses "$option" >changed
+        [[ $(<changed) != "$plain" ]] || fail "$option changes nothing"
+    done
+}
+
+check_line_endings() {
+    { cat "$root/LICENSE" && echo 'Grüße, 世界'; } >clean
+    { printf '\xEF\xBB\xBF' && sed 's/$/\r/' clean; } >'from windows'
+    outcome --text clean >expected
+    outcome --text 'from windows' | diff expected - || fail "a BOM or CRLF changes the result"
+    iconv -f UTF-8 -t UTF-8 expected >/dev/null || fail "the output is not UTF-8"
+}
+
+# refuses MESSAGE COMMAND...
+refuses() {
+    local status=0
+    "${@:2}" >output 2>errors || status=$?
+    if ((status != 1)) || ! grep -qF -- "$1" errors || grep -q Building errors; then
+        fail "${*:2} gave status $status and: $(<errors)"
+    fi
+}
+
+check_bad_input() {
+    local program
+    : >empty
+    echo 'Too little.' >short
+    printf '\xEF\xBB\xBF' >mark
+    for program in "$demo" "$root/scripts/demo"; do
+        refuses "cannot read 'missing': No such file" "$program" --text missing
+        refuses "'empty' is empty" "$program" --text=empty
+        refuses "'short' is too short: 12 bytes, and training needs 1000" "$program" --text short
+        refuses "'.' is a directory" "$program" --text .
+    done
+    refuses "'mark' is empty" "$demo" --text mark
+    refuses '--rule takes one of adam, adamw' "$demo" --rule adamz
+    refuses '--lr takes a number' "$demo" --lr nan
+    refuses '--steps takes a whole number' "$demo" --steps 0
+    refuses "unexpected 'short'" "$demo" short
+    refuses 'training diverged' "$demo" --rule sgd --lr 1e30 --steps 10 --text "$root/LICENSE"
+}
+
+"check_$2"
