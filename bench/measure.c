@@ -67,7 +67,7 @@ measurement measure(const machine *device, model *tensors, const bench_case *tim
     /* A step that leaves work out would look fast. */
     o8_stats stats;
     require_ok(o8_optimizer_stats(optimizer, &stats, device->stream));
-    if (stats.step.skipped_steps > 0 || stats.nonfinite > 0)
+    if (stats.step.skipped_steps > 0 || stats.step.nonfinite > 0)
         fail("%s skipped steps or met non-finite values, so its time is void", timed->name);
 
     while (forms.running_count > 1) drop_slowest(&forms);
