@@ -27,17 +27,25 @@ O8_FN void o8_extend(o8_extent *extent, o8_format format, o8_f x) {
         extent->below_least = o8_min_u(extent->below_least, o8_bits(x) - 1U);
 }
 
-/* The whole team calls this, and all get the result. */
-O8_FN o8_scale o8_choose_scale(o8_format format, o8_extent extent, bool dithered) {
-    o8_scale none = {0, 0};
-    if (format.code == O8_CODE_FLOAT) return none;
+O8_FN o8_scale o8_choose_range_scale(o8_format format, uint32_t absmax, uint32_t least_positive,
+                                     const o8_scale *old) {
+    /* A smaller root has a subnormal square, which is slow and would never decay to zero. */
+    float smallest = format.form == O8_AS_ROOT ? 0x1p-63F : FLT_MIN;
+    o8_scale zeros = {0, 0};
+    if (o8_bits_float(absmax) < smallest) return zeros;
+    uint32_t span = o8_range_span(absmax, least_positive, smallest);
+    return old ? o8_steady_range_scale(*old, absmax, span) : o8_range_scale(absmax, span);
+}
+
+/* `old` is the block's scale before a step, and NULL outside one. The whole team calls this, and
+ * all get the result. */
+O8_FN o8_scale o8_choose_scale(o8_format format, o8_extent extent, const o8_scale *old) {
     uint32_t absmax = o8_team_max(o8_max_lane(o8_bits(extent.absmax)));
     switch (format.code) {
     case O8_CODE_RANGE:
-        /* A smaller root has a subnormal square, which is slow and would never decay to zero. */
-        return o8_range_scale(absmax, o8_team_min(o8_min_lane(extent.below_least)) + 1,
-                              format.form == O8_AS_ROOT ? 0x1p-63F : FLT_MIN);
-    case O8_CODE_DYNAMIC: return o8_dynamic_scale(absmax, dithered && format.is_signed);
+        return o8_choose_range_scale(format, absmax,
+                                     o8_team_min(o8_min_lane(extent.below_least)) + 1, old);
+    case O8_CODE_DYNAMIC: return o8_dynamic_scale(absmax, old && format.is_signed);
     case O8_CODE_COMPANDED16: return o8_power_of_two_scale(absmax);
     default: return o8_short_scale(absmax);
     }

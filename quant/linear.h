@@ -12,7 +12,8 @@ O8_FN o8_u o8_linear_encode(o8_f x, float gain, o8_u dither) {
 }
 
 O8_FN o8_f o8_linear_decode(o8_u code, o8_scale scale) {
-    return (o8_to_float(code) - 128.0F) * (o8_bits_float(scale.top) * (1.0F / 127));
+    float unit = o8_bits_float(scale.top) * (1.0F / 127);
+    return o8_fma(o8_to_float(code), o8_splat(unit), o8_splat(-128 * unit));
 }
 
 #endif

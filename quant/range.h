@@ -1,6 +1,6 @@
 /* The range code, for values >= 0. A positive float's bits are a piecewise-linear logarithm, so
- * codes 1 to 255 are spaced evenly in bits, from the block's smallest positive value to its
- * largest. Code 0 is zero, and nothing else rounds to it. */
+ * codes 1 to 255 are spaced evenly in bits, over the span of the block's positive values. Code 0 is
+ * zero, and nothing else rounds to it. */
 #ifndef O8_QUANT_RANGE_H
 #define O8_QUANT_RANGE_H
 
@@ -9,17 +9,32 @@
 
 #define O8_RANGE_WIDEST_SPAN (24U << 23) /* binades; smaller values round up */
 
-/* A block whose `top` is under `smallest` becomes zeros. The top stays exact: rounded, it would
- * shift the whole grid from step to step. */
-O8_FN o8_scale o8_range_scale(uint32_t top, uint32_t least_positive, float smallest) {
-    o8_scale scale = {0, 0};
-    if (o8_bits_float(top) < smallest) return scale;
+#define O8_LARGEST_ROOT 0x5f7fffffU /* whose square is finite */
+
+/* The bits between a block's largest value and the smallest that deserves a code. */
+O8_FN uint32_t o8_range_span(uint32_t absmax, uint32_t least_positive, float smallest) {
     uint32_t floor = o8_float_bits(smallest);
-    uint32_t span = top - (least_positive > floor ? least_positive : floor);
-    if (span > O8_RANGE_WIDEST_SPAN) span = O8_RANGE_WIDEST_SPAN;
-    scale.top = top;
-    scale.step = (span / (254U * 16U) + 1) * 16U;
+    uint32_t span = absmax - (least_positive > floor ? least_positive : floor);
+    return span < O8_RANGE_WIDEST_SPAN ? span : O8_RANGE_WIDEST_SPAN;
+}
+
+O8_FN o8_scale o8_range_scale(uint32_t absmax, uint32_t span) {
+    o8_scale scale = {absmax, (span / (254U * 16U) + 1) * 16U};
     return scale;
+}
+
+/* In a step. Whenever the grid moves against the values, all of them are rounded afresh, and an
+ * average with a long memory gathers that noise. So the grid gets 4% of slack, stays while it fits,
+ * then slides by whole codes, and is stretched only once the slack is gone or has doubled. */
+O8_FN o8_scale o8_steady_range_scale(o8_scale old, uint32_t absmax, uint32_t span) {
+    uint32_t slack = 254 * old.step - span; /* wraps if the grid is too short */
+    if (O8_LIKELY(slack <= span / 12 && slack > 2 * old.step)) {
+        if (O8_LIKELY(old.top - absmax <= slack)) return old;
+        float codes = (float)(int32_t)(absmax + slack / 2 - old.top) / (float)old.step;
+        o8_scale slid = {old.top + (uint32_t)(int32_t)codes * old.step, old.step};
+        if (slid.top - absmax <= slack && slid.top <= O8_LARGEST_ROOT) return slid;
+    }
+    return o8_range_scale(absmax, span + span / 24);
 }
 
 /* A shade low, so that the two ends cannot round out of the byte. */

@@ -84,7 +84,7 @@ O8_FN void o8_apply(const o8_plan *plan, uint32_t job_index, int64_t first_block
             if (zero_grad) o8_zero_chunk(&operands.grad, place);
         }
         o8_encoders encoders =
-            o8_settle_scales(&operands.state, &formats, cursor.block, &extents, true);
+            o8_settle_scales(&operands.state, &formats, cursor.block, &extents, &scales);
         o8_encode_block(&operands.state, &formats, &cursor, &pending, &encoders, &dithering,
                         operands.regular);
     }

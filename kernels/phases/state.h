@@ -94,14 +94,17 @@ typedef struct o8_encoders {
     float gain[O8_MAX_STATES];
 } o8_encoders;
 
-/* Chooses the block's scales and stores them. The whole team calls it. */
+/* Chooses the block's scales and stores them. `before_step` is NULL outside a step. The whole team
+ * calls it. */
 O8_FN o8_encoders o8_settle_scales(const o8_blocks *state, const o8_formats *formats, int64_t block,
-                                   const o8_extents *extents, bool dithered) {
+                                   const o8_extents *extents, const o8_block_scales *before_step) {
     o8_encoders encoders = O8_ZERO;
     o8_block_scales scales = O8_ZERO;
     int words = o8_scale_words(formats);
     O8_EACH_STATE (s, words ? formats->count : 0) {
-        encoders.scale[s] = o8_choose_scale(formats->state[s], extents->state[s], dithered);
+        o8_scale old = o8_scale_of(before_step ? before_step : &scales, formats->state[s], s);
+        encoders.scale[s] =
+            o8_choose_scale(formats->state[s], extents->state[s], before_step ? &old : NULL);
         encoders.gain[s] = o8_encoding_gain(formats->state[s], encoders.scale[s]);
         scales.word[s] |= encoders.scale[s].top;
         scales.word[O8_RANGE_STEP_WORD] |= encoders.scale[s].step / 16;
