@@ -13,5 +13,5 @@ endif()
 if(O8_BUILD_TESTS)
   add_test(NAME bench_report COMMAND ${CMAKE_COMMAND} -DBENCH=$<TARGET_FILE:o8_bench>
                                      -P ${CMAKE_CURRENT_SOURCE_DIR}/check_report.cmake)
-  set_tests_properties(bench_report PROPERTIES LABELS examples)
+  set_tests_properties(bench_report PROPERTIES LABELS examples ENVIRONMENT OMP_WAIT_POLICY=passive)
 endif()
