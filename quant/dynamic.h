@@ -68,18 +68,20 @@ O8_FN o8_u o8_dynamic_encode(o8_f x, float gain, bool is_signed, o8_u dither) {
         return o8_round_about_128(o8_with_sign(rank, o8_bits(x)) - 1.0F, 1, dither);
     }
     o8_f rank = o8_min(o8_dynamic_rank(x * gain, &o8_unsigned_segments), o8_splat(255));
-    rank = o8_select(o8_is_zero(o8_bits(x)), o8_splat(0), o8_max(rank, o8_splat(1)));
+    rank = o8_from_bits(o8_zero_where_zero(o8_bits(x), o8_bits(o8_max(rank, o8_splat(1)))));
     return o8_round_about_128(rank - 128.0F, 1, dither);
 }
 
 /* The float n + k + 0.5 has the decade in its exponent and 1 + (k + 0.5) / n as its mantissa. */
 O8_FN o8_f o8_dynamic_decode(o8_u code, o8_scale scale, bool is_signed) {
     o8_f signed_rank = is_signed ? o8_to_float(code) - 127.0F : o8_to_float(code);
-    o8_u entry = o8_bits(is_signed ? o8_abs(signed_rank) + 0.5F : signed_rank + 1.5F);
+    o8_f magnitude = is_signed ? o8_abs(signed_rank) : signed_rank;
+    o8_u entry = o8_bits(magnitude + (is_signed ? 0.5F : 1.5F));
     o8_u decade = (entry >> 23) - (is_signed ? 127U : 128U);
     o8_f mantissa = o8_from_bits((entry & 0x7fffffU) | O8_ONE_BITS);
     o8_f value = o8_fma(mantissa, o8_splat(9), o8_splat(-8)) * o8_lookup8(o8_decade_tenths, decade);
-    value = o8_select(o8_is_zero(o8_bits(signed_rank)), o8_splat(0), o8_min(value, o8_splat(1)));
+    value =
+        o8_from_bits(o8_zero_where_zero(o8_bits(magnitude), o8_bits(o8_min(value, o8_splat(1)))));
     value = value * o8_bits_float(scale.top);
     return is_signed ? o8_with_sign(value, o8_bits(signed_rank)) : value;
 }

@@ -24,17 +24,18 @@ O8_FN o8_scale o8_range_scale(uint32_t absmax, uint32_t span) {
 }
 
 /* In a step. Whenever the grid moves against the values, all of them are rounded afresh, and an
- * average with a long memory gathers that noise. So the grid gets 4% of slack, stays while it fits,
- * then slides by whole codes, and is stretched only once the slack is gone or has doubled. */
+ * average with a long memory gathers that noise. So the grid gets 4% of slack, follows the values
+ * by whole codes, and is stretched only once the slack is gone or has doubled. Which of the two
+ * happens is unpredictable, hence no branches. */
 O8_FN o8_scale o8_steady_range_scale(o8_scale old, uint32_t absmax, uint32_t span) {
     uint32_t slack = 254 * old.step - span; /* wraps if the grid is too short */
-    if (O8_LIKELY(slack <= span / 12 && slack > 2 * old.step)) {
-        if (O8_LIKELY(old.top - absmax <= slack)) return old;
-        float codes = (float)(int32_t)(absmax + slack / 2 - old.top) / (float)old.step;
-        o8_scale slid = {old.top + (uint32_t)(int32_t)codes * old.step, old.step};
-        if (slid.top - absmax <= slack && slid.top <= O8_LARGEST_ROOT) return slid;
-    }
-    return o8_range_scale(absmax, span + span / 24);
+    float codes = (float)(int32_t)(absmax + slack / 2 - old.top) / (float)(int32_t)(old.step | 8);
+    uint32_t top = old.top + (uint32_t)(int32_t)codes * old.step;
+    bool fits = (slack <= span / 12) & (top - absmax < slack) & (top <= O8_LARGEST_ROOT);
+    uint32_t keep = 0 - (uint32_t)fits;
+    o8_scale fresh = o8_range_scale(absmax, span + span / 24);
+    o8_scale scale = {(top & keep) | (fresh.top & ~keep), (old.step & keep) | (fresh.step & ~keep)};
+    return scale;
 }
 
 /* A shade low, so that the two ends cannot round out of the byte. */
@@ -46,12 +47,12 @@ O8_FN o8_u o8_range_encode(o8_f x, o8_scale scale, float gain, o8_u dither) {
     o8_u bits = o8_max_u(o8_bits(x), o8_splat_u(scale.top - 254 * scale.step));
     o8_f from_middle = o8_to_float(bits - (scale.top - 127 * scale.step));
     o8_u code = o8_round_about_128(from_middle, gain, dither);
-    return o8_select_u(o8_is_zero(o8_bits(x)), o8_splat_u(0), code);
+    return o8_zero_where_zero(o8_bits(x), code);
 }
 
 O8_FN o8_f o8_range_decode(o8_u code, o8_scale scale) {
     o8_u bits = code * scale.step + (scale.top - 255 * scale.step);
-    return o8_from_bits(o8_select_u(o8_is_zero(code), o8_splat_u(0), bits));
+    return o8_from_bits(o8_zero_where_zero(code, bits));
 }
 
 #endif

@@ -18,7 +18,9 @@ O8_FN o8_u o8_min_u(o8_u a, o8_u b) { return (o8_u)_mm256_min_epu32((__m256i)a, 
 O8_FN o8_u o8_max_u(o8_u a, o8_u b) { return (o8_u)_mm256_max_epu32((__m256i)a, (__m256i)b); }
 O8_FN o8_mask o8_less(o8_f a, o8_f b) { return (o8_u)(a < b); }
 O8_FN o8_mask o8_less_i(o8_u a, o8_u b) { return (o8_u)((o8_i)a < (o8_i)b); }
-O8_FN o8_mask o8_is_zero(o8_u x) { return (o8_u)(x == 0); }
+O8_FN o8_u o8_zero_where_zero(o8_u test, o8_u x) {
+    return (o8_u)_mm256_sign_epi32((__m256i)x, (__m256i)test);
+}
 O8_FN o8_u o8_select_u(o8_mask mask, o8_u yes, o8_u no) { return (mask & yes) | (~mask & no); }
 O8_FN int o8_count(o8_mask mask) { return __builtin_popcount(_mm256_movemask_ps((__m256)mask)); }
 

@@ -4,7 +4,7 @@
 
 #include <immintrin.h>
 
-enum { O8_WIDTH = 16, O8_PACK = 2 };
+enum { O8_WIDTH = 16, O8_PACK = 4 };
 #include "kernels/lanes/vector.h"
 
 typedef __mmask16 o8_mask;
@@ -18,7 +18,10 @@ O8_FN o8_u o8_min_u(o8_u a, o8_u b) { return (o8_u)_mm512_min_epu32((__m512i)a, 
 O8_FN o8_u o8_max_u(o8_u a, o8_u b) { return (o8_u)_mm512_max_epu32((__m512i)a, (__m512i)b); }
 O8_FN o8_mask o8_less(o8_f a, o8_f b) { return _mm512_cmp_ps_mask(a, b, _CMP_LT_OQ); }
 O8_FN o8_mask o8_less_i(o8_u a, o8_u b) { return _mm512_cmplt_epi32_mask((__m512i)a, (__m512i)b); }
-O8_FN o8_mask o8_is_zero(o8_u x) { return _mm512_testn_epi32_mask((__m512i)x, (__m512i)x); }
+O8_FN o8_u o8_zero_where_zero(o8_u test, o8_u x) {
+    return (o8_u)_mm512_maskz_mov_epi32(_mm512_test_epi32_mask((__m512i)test, (__m512i)test),
+                                        (__m512i)x);
+}
 O8_FN o8_f o8_select(o8_mask mask, o8_f yes, o8_f no) { return _mm512_mask_mov_ps(no, mask, yes); }
 O8_FN int o8_count(o8_mask mask) { return __builtin_popcount(mask); }
 O8_FN uint32_t o8_max_lane(o8_u x) { return _mm512_reduce_max_epu32((__m512i)x); }
@@ -45,9 +48,9 @@ O8_FN void o8_unpack_u8(o8_u *lanes, const void *bytes) {
 }
 
 O8_FN void o8_unpack_high16(o8_u *lanes, const void *bytes) {
-    __m512i halves = _mm512_loadu_si512(bytes);
     O8_EACH_VECTOR (i) {
-        o8_u source = (o8_iota() + (uint32_t)(i * O8_WIDTH)) << 16;
+        __m512i halves = _mm512_loadu_si512((const __m512i_u *)bytes + i / 2);
+        o8_u source = (o8_iota() + (uint32_t)(i % 2 * O8_WIDTH)) << 16;
         lanes[i] = (o8_u)_mm512_maskz_permutexvar_epi16(0xaaaaaaaaU, (__m512i)source, halves);
     }
 }
@@ -57,16 +60,18 @@ O8_FN void o8_unpack_f16(o8_f *lanes, const void *bytes) {
 }
 
 O8_FN void o8_pack_u8(void *bytes, const o8_u *lanes) {
-    __m512i halves = _mm512_packus_epi32((__m512i)lanes[0], (__m512i)lanes[1]);
-    __m512i order = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 0, 0, 0, 0, 0, 0, 0, 0);
-    __m512i packed = _mm512_permutexvar_epi32(order, _mm512_packus_epi16(halves, halves));
-    _mm256_storeu_si256((__m256i_u *)bytes, _mm512_castsi512_si256(packed));
+    __m512i first = _mm512_packus_epi32((__m512i)lanes[0], (__m512i)lanes[1]);
+    __m512i second = _mm512_packus_epi32((__m512i)lanes[2], (__m512i)lanes[3]);
+    __m512i order = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
+    _mm512_storeu_si512(bytes, _mm512_permutexvar_epi32(order, _mm512_packus_epi16(first, second)));
 }
 
 O8_FN void o8_pack_high16(void *bytes, const o8_u *lanes) {
-    o8_u odd_halves = o8_iota() * 0x00040004U + 0x00030001U;
-    _mm512_storeu_si512(bytes, _mm512_permutex2var_epi16((__m512i)lanes[0], (__m512i)odd_halves,
-                                                         (__m512i)lanes[1]));
+    __m512i odd_halves = (__m512i)(o8_iota() * 0x00040004U + 0x00030001U);
+    for (int i = 0; i < O8_PACK; i += 2)
+        _mm512_storeu_si512(
+            (__m512i_u *)bytes + i / 2,
+            _mm512_permutex2var_epi16((__m512i)lanes[i], odd_halves, (__m512i)lanes[i + 1]));
 }
 
 /* Masked moves keep a row's ragged end free of calls, which would spill every vector register. */

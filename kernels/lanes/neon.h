@@ -11,14 +11,14 @@ typedef o8_u o8_mask;
 
 O8_FN o8_f o8_fma(o8_f a, o8_f b, o8_f c) { return vfmaq_f32(c, a, b); }
 O8_FN o8_f o8_sqrt(o8_f x) { return vsqrtq_f32(x); }
-O8_FN o8_f o8_min(o8_f a, o8_f b) { return vminq_f32(a, b); }
+O8_FN o8_f o8_min(o8_f a, o8_f b) { return vminnmq_f32(a, b); }
 O8_FN o8_f o8_max(o8_f a, o8_f b) { return vmaxq_f32(a, b); }
 O8_FN o8_f o8_max_abs(o8_f a, o8_f x) { return vmaxq_f32(a, vabsq_f32(x)); }
 O8_FN o8_u o8_min_u(o8_u a, o8_u b) { return vminq_u32(a, b); }
 O8_FN o8_u o8_max_u(o8_u a, o8_u b) { return vmaxq_u32(a, b); }
 O8_FN o8_mask o8_less(o8_f a, o8_f b) { return vcltq_f32(a, b); }
 O8_FN o8_mask o8_less_i(o8_u a, o8_u b) { return vcltq_s32((int32x4_t)a, (int32x4_t)b); }
-O8_FN o8_mask o8_is_zero(o8_u x) { return vceqzq_u32(x); }
+O8_FN o8_u o8_zero_where_zero(o8_u test, o8_u x) { return vtstq_u32(test, test) & x; }
 O8_FN o8_f o8_select(o8_mask mask, o8_f yes, o8_f no) { return vbslq_f32(mask, yes, no); }
 O8_FN o8_u o8_select_u(o8_mask mask, o8_u yes, o8_u no) { return vbslq_u32(mask, yes, no); }
 O8_FN int o8_count(o8_mask mask) { return -vaddvq_s32((int32x4_t)mask); }

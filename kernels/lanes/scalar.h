@@ -21,7 +21,7 @@ O8_FN o8_u o8_min_u(o8_u a, o8_u b) { return a < b ? a : b; }
 O8_FN o8_u o8_max_u(o8_u a, o8_u b) { return a > b ? a : b; }
 O8_FN o8_mask o8_less(o8_f a, o8_f b) { return a < b; }
 O8_FN o8_mask o8_less_i(o8_u a, o8_u b) { return (int32_t)a < (int32_t)b; }
-O8_FN o8_mask o8_is_zero(o8_u x) { return x == 0; }
+O8_FN o8_u o8_zero_where_zero(o8_u test, o8_u x) { return test ? x : 0; }
 O8_FN o8_f o8_select(o8_mask mask, o8_f yes, o8_f no) { return mask ? yes : no; }
 O8_FN o8_u o8_select_u(o8_mask mask, o8_u yes, o8_u no) { return mask ? yes : no; }
 O8_FN int o8_count(o8_mask mask) { return mask; }

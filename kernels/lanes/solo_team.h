@@ -50,8 +50,9 @@ O8_FN const void *o8_fetch(o8_staging *staging, const void *array, int width, o8
     const char *source = (const char *)array + place.at * width;
     uintptr_t ahead = (uintptr_t)source + (uintptr_t)O8_PREFETCH_ELEMENTS * (uintptr_t)width;
     // NOLINTBEGIN(performance-no-int-to-ptr): the address may lie past the array
-    __builtin_prefetch((const void *)ahead);
-    if (O8_CHUNK * width > 64) __builtin_prefetch((const void *)(ahead + 64));
+    O8_UNROLL
+    for (int line = 0; line < 4 * O8_CHUNK; line += 64)
+        if (line < width * O8_CHUNK) __builtin_prefetch((const void *)(ahead + (uintptr_t)line));
     // NOLINTEND(performance-no-int-to-ptr)
     if (o8_is_whole(place)) return source;
     o8_copy_in(staging->padded, sizeof staging->padded, source, place.left * width);

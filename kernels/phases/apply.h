@@ -8,7 +8,7 @@
 O8_FN bool o8_is_tame(const o8_element *elements) {
     o8_f squares = elements[0].grad * elements[0].grad;
     O8_EACH_VECTOR (i)
-        if (i > 0) squares = o8_fma(elements[i].grad, elements[i].grad, squares);
+        if (i > 0) squares = squares + elements[i].grad * elements[i].grad;
     return o8_count(o8_less(squares, o8_splat(0x1p127F))) == O8_WIDTH;
 }
 
@@ -62,6 +62,12 @@ O8_FN void o8_apply(const o8_plan *plan, uint32_t job_index, int64_t first_block
     const o8_dithering dithering = {true, {phase[0], phase[1], phase[2]}, job->first_index};
     o8_f k[O8_COEFS];
     o8_load_coefficients(k, decision);
+    /* A block's scales take long to arrive. A GPU turns to other warps meanwhile; a CPU encodes the
+     * block before. */
+    enum { LAG = O8_TEAM == 1 };
+    o8_pending pending[1 + LAG];
+    o8_cursor waiting = cursor;
+    o8_encoders encoders = O8_ZERO;
     int left_out = 0;
 
     O8_EACH_BLOCK (&cursor) {
@@ -70,7 +76,6 @@ O8_FN void o8_apply(const o8_plan *plan, uint32_t job_index, int64_t first_block
             o8_dither_from(O8_WEIGHT_QUANTITY, weight_phase,
                            dithering.first_index + cursor.at + o8_chunk_offset(0), 0);
         o8_extents extents = o8_empty_extents();
-        o8_pending pending;
         O8_EACH_CHUNK (chunk, &cursor) {
             o8_place place = o8_place_of(&cursor, chunk, operands.regular);
             o8_element elements[O8_PACK];
@@ -80,14 +85,24 @@ O8_FN void o8_apply(const o8_plan *plan, uint32_t job_index, int64_t first_block
             left_out += o8_advance_chunk(&spec, &formats, k, place, elements, number);
             O8_EACH_VECTOR (i) weight[i] = elements[i].weight;
             o8_store_floats(&operands.weight, place, weight, &dither);
-            o8_hand_in(&pending, &extents, &operands.state, &formats, chunk, place, number);
+            o8_hand_in(&pending[cursor.block & LAG], &extents, &operands.state, &formats, chunk,
+                       place, number);
             if (zero_grad) o8_zero_chunk(&operands.grad, place);
         }
-        o8_encoders encoders =
+        o8_encoders settled =
             o8_settle_scales(&operands.state, &formats, cursor.block, &extents, &scales);
-        o8_encode_block(&operands.state, &formats, &cursor, &pending, &encoders, &dithering,
-                        operands.regular);
+        if (!LAG)
+            o8_encode_block(&operands.state, &formats, &cursor, pending, &settled, &dithering,
+                            operands.regular);
+        if (LAG && cursor.block > first_block)
+            o8_encode_block(&operands.state, &formats, &waiting, &pending[waiting.block & LAG],
+                            &encoders, &dithering, operands.regular);
+        waiting = cursor;
+        encoders = settled;
     }
+    if (LAG)
+        o8_encode_block(&operands.state, &formats, &waiting, &pending[waiting.block & LAG],
+                        &encoders, &dithering, operands.regular);
     o8_report_left_out(plan, job, left_out);
 }
 
