@@ -51,6 +51,7 @@ static const struct {
     {O8_ADEMAMIX, {OPTION(beta3, 1)}},
     {O8_ADEMAMIX, {OPTION(alpha_warmup, -1)}},
     {O8_ADEMAMIX, {OPTION(beta3_warmup, -1)}},
+    {O8_ADEMAMIX, {OPTION(beta3_warmup, 10), OPTION(beta3, 0.5)}},
     {O8_ADAMW, {OPTION(percentile_clipping, -1)}},
     {O8_ADAMW, {OPTION(percentile_clipping, 101)}},
     {O8_ADAMW, {OPTION(state_bits, 16)}},
@@ -86,6 +87,8 @@ static const settings bad_configs[] = {
     {CONFIG(struct_size, 0)},
     {CONFIG(device.kind, 2)},
     {CONFIG(device.threads, -1), CONFIG(device.kind, O8_CPU)},
+    {CONFIG(device.threads, 1 << 30), CONFIG(device.kind, O8_CPU)},
+    {CONFIG(device.index, -1), CONFIG(device.kind, O8_CUDA)},
     {CONFIG(device.isa, 5), CONFIG(device.kind, O8_CPU)},
     {CONFIG(device.index, 1), CONFIG(device.kind, O8_CPU)},
     {CONFIG(device.threads, 2), CONFIG(device.kind, O8_CUDA)},
@@ -105,6 +108,7 @@ static const settings bad_configs[] = {
     {CONFIG(growth_interval, 0), DYNAMIC},
     {CONFIG(grad_scale_pointer, 2)},
     {CONFIG(skip_pointer, 2)},
+    {CONFIG(all_reduce_context, 4096)},
 };
 
 START_TEST(configs_are_checked) {
@@ -192,12 +196,22 @@ static const struct {
     const char *word;
     setting change;
 } bad_states[] = {
-    {"struct_size", STATE_FIELD(struct_size, 0)},    {"state", STATE_FIELD(bits, 32)},
-    {"state", STATE_FIELD(codec, O8_CODEC_DYNAMIC)}, {"header", STATE_FIELD(header.data, 0)},
-    {"header", STATE_FIELD(header.data, 4100)},      {"values", STATE_FIELD(values[1].data, 0)},
-    {"values", STATE_FIELD(values[0].bytes, 4095)},  {"scales", STATE_FIELD(scales.data, 0)},
-    {"scales", STATE_FIELD(scales.data, 4097)},      {"scales", STATE_FIELD(scales.bytes, 8)},
-    {"residual", STATE_FIELD(residual.data, 0)},     {"residual", STATE_FIELD(residual.data, 4097)},
+    {"struct_size", STATE_FIELD(struct_size, 0)},
+    {"state", STATE_FIELD(bits, 32)},
+    {"state", STATE_FIELD(codec, O8_CODEC_DYNAMIC)},
+    {"rows", STATE_FIELD(rows, 1)},
+    {"state", STATE_FIELD(count, 1)},
+    {"residual", STATE_FIELD(residual.bytes, 0)},
+    {"history", STATE_FIELD(history.bytes, 0)},
+    {"header", STATE_FIELD(header.data, 0)},
+    {"header", STATE_FIELD(header.data, 4100)},
+    {"values", STATE_FIELD(values[1].data, 0)},
+    {"values", STATE_FIELD(values[0].bytes, 4095)},
+    {"scales", STATE_FIELD(scales.data, 0)},
+    {"scales", STATE_FIELD(scales.data, 4097)},
+    {"scales", STATE_FIELD(scales.bytes, 8)},
+    {"residual", STATE_FIELD(residual.data, 0)},
+    {"residual", STATE_FIELD(residual.data, 4097)},
     {"history", STATE_FIELD(history.data, 0)},
 };
 
@@ -268,6 +282,8 @@ START_TEST(the_call_itself_is_checked) {
     const o8_workspace *good = &r->workspace;
     REQUIRE_REFUSED(o8_step(config, NULL, 2, r->step_state, good, NULL), "params");
     REQUIRE_REFUSED(o8_step(config, r->params, 2, NULL, good, NULL), "step_state");
+    REQUIRE_REFUSED(o8_step(config, r->params, 2, (void *)((char *)r->step_state + 4), good, NULL),
+                    "step_state");
     if (testing_cuda())
         REQUIRE_REFUSED(o8_step(config, r->params, 2, r->step_state, NULL, NULL), "workspace");
     else
@@ -288,8 +304,30 @@ START_TEST(the_call_itself_is_checked) {
     r->params[1] = (o8_param){whole.tensor, whole.options, NULL};
     REQUIRE_REFUSED(rig_launch(r), "state");
     REQUIRE_REFUSED(o8_workspace_describe(NULL, r->params, 1), "workspace");
+    REQUIRE_REFUSED(o8_state_init(&(o8_state){0}, 8, whole.tensor, whole.options), "struct_size");
+    REQUIRE_REFUSED(o8_workspace_describe(&bad[0], r->params, SIZE_MAX), "count");
     REQUIRE_REFUSED(o8_state_describe(NULL, whole.tensor, whole.options), "state");
     REQUIRE_MATCHES(r, before);
+}
+END_TEST
+
+/* A kernel that touched it would end the process's CUDA context. */
+START_TEST(host_memory_is_refused_on_cuda) {
+    rig *core = two_tensors(CORE, plain_adamw(), O8_F32);
+    const rig *handle = two_tensors(HANDLE, plain_adamw(), O8_F32);
+    const snapshot *before = take_snapshot(core, EVERYTHING);
+    float *host = host_alloc(FLAT_SIZE * sizeof *host);
+    o8_tensor tensor = core->slots[1]->tensor;
+    tensor.weight = host;
+    REQUIRE_REFUSED(o8_optimizer_add_tensor(handle->handle, 0, &tensor, NULL), TENSOR_NAME,
+                    "weight");
+    REQUIRE_REFUSED(o8_master_get(test_device, &core->params[1], host, NULL), "master");
+    core->config.skip_pointer = host;
+    REQUIRE_REFUSED(rig_launch(core), "skip_pointer");
+    core->config.skip_pointer = NULL;
+    core->slots[0]->tensor.weight = host;
+    REQUIRE_REFUSED(rig_launch(core), "embedding", "weight");
+    REQUIRE_MATCHES(core, before);
 }
 END_TEST
 
@@ -315,5 +353,6 @@ SUITE(arguments) {
     add_test(suite, overlaps_are_refused, 1, QUICK);
     add_test(suite, neighbours_and_shared_gradients_are_no_overlap, 1, QUICK);
     add_test(suite, the_call_itself_is_checked, 1, QUICK);
+    if (testing_cuda()) add_test(suite, host_memory_is_refused_on_cuda, 1, QUICK);
     add_test(suite, any_name_is_only_text, 1, QUICK);
 }

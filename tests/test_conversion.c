@@ -97,6 +97,9 @@ START_TEST(bad_values_are_refused_before_writing) {
         array_put(arrays[cases[k].state], 899, 0);
     }
     REQUIRE_REFUSED(o8_state_from_f32(test_device, &s->param, values, -1, NULL), "step");
+    REQUIRE_REFUSED(o8_state_to_f32(test_device, &s->param,
+                                    (float *[O8_MAX_STATES]){arrays[0].data, arrays[0].data}, NULL),
+                    "overlap");
     values[1] = NULL;
     REQUIRE_REFUSED(o8_state_from_f32(test_device, &s->param, values, 1, NULL), "values");
     REQUIRE_REFUSED(o8_state_from_f32(test_device, &s->param, NULL, 1, NULL), "values");

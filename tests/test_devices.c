@@ -81,15 +81,23 @@ typedef struct fp_mode {
 typedef struct threaded_step {
     const rig *rig;
     fp_mode mode;
+    float *decoded[O8_MAX_STATES]; /* if set, reencode() takes the place of the step */
     o8_status status;
     bool mode_kept;
 } threaded_step;
+
+/* Takes the first tensor's state through fp32 and back, which quantizes it afresh. */
+static o8_status reencode(const rig *r, float *const values[O8_MAX_STATES]) {
+    o8_status status = o8_state_to_f32(test_device, r->params, values, NULL);
+    if (status != O8_OK) return status;
+    return o8_state_from_f32(test_device, r->params, (const float *const *)values, 1, NULL);
+}
 
 static void *take_step(void *argument) {
     threaded_step *step = argument;
     (void)fesetround(step->mode.rounding);
     uint64_t control = fp_control(step->mode.flush);
-    step->status = rig_launch(step->rig);
+    step->status = step->decoded[0] ? reencode(step->rig, step->decoded) : rig_launch(step->rig);
     step->mode_kept = fp_control(false) == control && fegetround() == step->mode.rounding;
     return NULL;
 }
@@ -120,6 +128,24 @@ START_TEST(the_callers_fp_mode_is_neither_used_nor_changed) {
     }
     const rig *usual = scenario_run(scenario_new(test_device, CORE, seed, large));
     REQUIRE_MATCHES(s.rig, take_snapshot(usual, EVERYTHING));
+}
+END_TEST
+
+START_TEST(conversions_ignore_the_fp_mode_too) {
+    rig *rigs[] = {rig_new(CORE), rig_new(CORE)};
+    o8_options options = plain_adamw();
+    options.codec = _i / COUNT(modes);
+    for (int k = 0; k < 2; k++) {
+        rig_add_flat(rigs[k], options, O8_F32);
+        rig_run_noisy(rigs[k], &(rng){24}, 1e-17, 2);
+        threaded_step step = {.rig = rigs[k], .mode = {FE_TONEAREST, false}};
+        if (k) step.mode = modes[_i % COUNT(modes)];
+        for (int i = 0; i < 2; i++)
+            step.decoded[i] = array_new(test_device, O8_F32, FLAT_SIZE, 0).data;
+        finish_step(start_step(&step));
+        REQUIRE_TRUE(step.status == O8_OK && step.mode_kept);
+    }
+    REQUIRE_MATCHES(rigs[1], take_snapshot(rigs[0], STATE));
 }
 END_TEST
 
@@ -161,6 +187,7 @@ SUITE(devices) {
     add_test(suite, the_best_instruction_set_is_chosen, 1, QUICK);
     add_test(suite, missing_cuda_is_explained_and_the_cpu_still_works, 1, QUICK);
     add_test(suite, the_callers_fp_mode_is_neither_used_nor_changed, 100, QUICK);
+    add_test(suite, conversions_ignore_the_fp_mode_too, 2 * COUNT(modes), QUICK);
     add_test(suite, threads_step_separate_optimizers_at_once, 1, QUICK);
     add_test(suite, each_thread_has_its_own_last_error, 1, QUICK);
 }

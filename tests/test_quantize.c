@@ -184,6 +184,7 @@ START_TEST(descriptions_are_checked) {
     REQUIRE_REFUSED(o8_quantize(test_device, NULL, O8_F32, &good, NULL, NULL), "values");
     REQUIRE_REFUSED(o8_dequantize(test_device, &good, values + 1, O8_F32, NULL), "values");
     REQUIRE_REFUSED(o8_dequantize(test_device, NULL, values, O8_F32, NULL), "quantized");
+    REQUIRE_REFUSED(o8_dequantize(test_device, &good, good.scales, O8_F32, NULL), "overlap");
     REQUIRE_OK(o8_quantize(test_device, NULL, O8_F32, &empty, NULL, NULL));
     REQUIRE_OK(o8_dequantize(test_device, &empty, NULL, O8_F32, NULL));
 }

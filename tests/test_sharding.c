@@ -147,8 +147,20 @@ START_TEST(a_failed_reduction_moves_no_weight) {
 }
 END_TEST
 
+START_TEST(a_shard_takes_no_sums_alone) {
+    rig *r = rig_new(_i);
+    r->config.max_grad_norm = 1;
+    o8_tensor shard = shaped(O8_F32, 3, 1024);
+    shard.global_rows = 6;
+    rig_add(r, plain_adamw(), shard);
+    rig_prepare(r);
+    REQUIRE_REFUSED(rig_launch(r), TENSOR_NAME, "all_reduce");
+}
+END_TEST
+
 SUITE(sharding) {
     add_test(suite, shards_get_the_bits_of_the_whole, PATH_COUNT * COUNT(splits), QUICK);
     add_test(suite, shards_clip_and_skip_together, 2 * COUNT(clipped_rules), QUICK);
+    add_test(suite, a_shard_takes_no_sums_alone, LEVEL_COUNT, QUICK);
     add_test(suite, a_failed_reduction_moves_no_weight, LEVEL_COUNT, QUICK);
 }
