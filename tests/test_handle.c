@@ -122,7 +122,7 @@ START_TEST(stats_sum_over_all_tensors) {
     rig_step(r);
     o8_stats stats;
     REQUIRE_OK(o8_optimizer_stats(r->handle, &stats, NULL));
-    REQUIRE_EQUAL(stats.nonfinite, 11);
+    REQUIRE_EQUAL(stats.step.nonfinite, 11);
     REQUIRE_EQUAL(stats.state_bytes,
                   r->slots[0]->state.total_bytes + r->slots[1]->state.total_bytes);
     REQUIRE_NEAR(stats.step.grad_norm, sqrt(FLAT_SIZE - 1), 1e-6);

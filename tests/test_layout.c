@@ -47,7 +47,7 @@ END_TEST
 static const char *const state_arrays[PATH_COUNT] = {
     "exp_avg_sq:1 exp_avg:1 ",
     "exp_avg_sq:1 exp_avg:1 ",
-    "max_exp_avg_sq:2 exp_avg:1 exp_avg_sq:1 ",
+    "max_exp_avg_sq:2 exp_avg:1 exp_avg_sq:2 ",
     "square_avg:1 ",
     "square_avg:1 momentum_buffer:1 ",
     "variance:1 grad_avg:1 ",

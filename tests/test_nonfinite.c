@@ -61,6 +61,7 @@ START_TEST(bad_elements_keep_weight_and_state) {
     array new_weights = slot_master(s);
     REQUIRE_TRUE(array_is_finite(new_weights) && !same_bits(new_weights, weights));
     REQUIRE_EQUAL(slot_header(s).nonfinite, bad_count);
+    REQUIRE_EQUAL(rig_step_state(r).nonfinite, bad_count);
     for (int k = 0; k < bad_count; k++)
         REQUIRE_EQUAL(array_at(new_weights, places[k]), array_at(weights, places[k]));
     for (int i = 0; i < s->state.count; i++) {

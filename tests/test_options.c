@@ -102,7 +102,9 @@ START_TEST(each_option_matters_or_is_refused) {
         apply_setting(&options, change);
         if (option_fields[k].rules >> _i & 1) {
             array usual = change->offset == offsetof(o8_options, rounding) ? in_bf16 : in_f32;
-            REQUIRE_TRUE(!same_bits(weights_under(options, usual.dtype, 0, 0), usual));
+            /* The codec is that of one-byte arrays, and Adagrad's only array takes two. */
+            bool moot = base.rule == O8_ADAGRAD && options.codec != base.codec;
+            REQUIRE_TRUE(same_bits(weights_under(options, usual.dtype, 0, 0), usual) == moot);
             continue;
         }
         o8_optimizer *optimizer = NULL;

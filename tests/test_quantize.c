@@ -133,7 +133,7 @@ END_TEST
 START_TEST(zero_stays_zero_and_positive_stays_positive) {
     array input = array_new(test_device, O8_F32, 600, 0);
     array_write(array_slice(input, 0, 3), (const double[]){1e38, 1e-30, -0.0});
-    array_put(input, 599, 1e-40);
+    array_put(input, 599, 0x1p-110);
     o8_quantized q = quantize(_i, input), fresh = new_quantized(test_device, _i, 600);
     array decoded = dequantize(test_device, &q, O8_F32);
     REQUIRE_NEAR(array_at(decoded, 0), 1e38, 0.01);

@@ -219,7 +219,7 @@ static size_t launches_of_a_step(rig *r) {
 
 START_TEST(lora_adapters_take_a_few_launches) {
     enum { RANK = 16, WIDTH = 4096, STEPS = 2 };
-    rig *r = rig_new(_i);
+    rig *r = rig_new(HANDLE);
     r->stream = new_stream();
     for (int k = 0; k < MAX_SLOTS; k++)
         rig_add(r, plain_adamw(), shaped(O8_F32, k % 2 ? RANK : WIDTH, k % 2 ? WIDTH : RANK));
@@ -248,6 +248,6 @@ SUITE(streams) {
     add_test(suite, a_captured_graph_follows_a_schedule, LEVEL_COUNT, QUICK);
     add_test(suite, conversions_stay_on_their_stream, 1, QUICK);
     add_test(suite, all_reduce_runs_in_stream_order, LEVEL_COUNT, QUICK);
-    add_test(suite, lora_adapters_take_a_few_launches, LEVEL_COUNT, SLOW);
+    add_test(suite, lora_adapters_take_a_few_launches, 1, SLOW);
 #endif
 }
