@@ -40,7 +40,10 @@ typedef enum o8_status {
     O8_OUT_OF_MEMORY,
     O8_UNAVAILABLE,  /* this build or machine lacks the device or instruction set */
     O8_DEVICE_ERROR, /* a CUDA call failed */
-    O8_CALLBACK_FAILED
+    O8_CALLBACK_FAILED,
+    O8_IO_ERROR,           /* a file could not be read or written */
+    O8_BAD_CHECKPOINT,     /* damaged, no checkpoint at all, or of a newer format */
+    O8_CHECKPOINT_MISMATCH /* sound, but of other tensors than the optimizer has */
 } o8_status;
 
 /* "major.minor.patch" */
@@ -389,6 +392,36 @@ typedef struct o8_stats {
 
 /* Waits for the stream. */
 O8_API o8_status o8_optimizer_stats(const o8_optimizer *optimizer, o8_stats *stats, void *stream);
+
+/* ---- Checkpoints -------------------------------------------------------------------------- */
+
+/* Writes the handle's groups, config and state as a safetensors file; weights and masters are the
+ * caller's to save. The file at `path` is replaced in one move, once the new one is on the disk.
+ * Tensors' names must be distinct and UTF-8, or NULL. Waits for the stream. */
+O8_API o8_status o8_optimizer_save(const o8_optimizer *optimizer, const char *path, void *stream);
+
+/* From o8_default_load_options(). */
+typedef struct o8_load_options {
+    size_t struct_size;
+    bool
+        convert; /* keep the handle's state_bits, min_8bit_size and codec, and re-encode for them */
+} o8_load_options;
+
+/* The exported form of o8_default_load_options(), for bindings. */
+O8_API void o8_load_options_init(o8_load_options *options, size_t struct_size);
+
+static inline o8_load_options o8_default_load_options(void) {
+    o8_load_options options;
+    o8_load_options_init(&options, sizeof options);
+    return options;
+}
+
+/* Loads into a handle that has the same tensors: by name, and the unnamed ones in order. The saved
+ * groups, config and state replace the handle's, which keeps its device, pointers and callback. All
+ * of the file is verified before anything changes. `options` may be NULL for the defaults. Waits
+ * for the device, and outdates views. docs/checkpoints.md says when captured graphs stay valid. */
+O8_API o8_status o8_optimizer_load(o8_optimizer *optimizer, const char *path,
+                                   const o8_load_options *options, void *stream);
 
 /* ---- Blockwise quantization on its own ---------------------------------------------------- */
 
