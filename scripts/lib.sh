@@ -64,6 +64,8 @@ configure() {
     local name=$1
     shift
     need_build_tools
+    # A caller that names a prefix has built the libraries there, and may have no network.
+    [[ $* == *-DCMAKE_PREFIX_PATH=* ]] || need_packages libjansson-dev libxxhash-dev
     quietly cmake -S "$root" -B "$root/build/$name" -G Ninja "$@" ||
         die "could not configure build/$name"
 }

@@ -3,8 +3,14 @@
 # architecture, or an offline machine of another release. Source it after lib.sh.
 
 sources=$root/build/sources
+source_libraries=(check jansson xxhash)
 
-has_source() { compgen -G "$sources/$1_*.orig.tar.*z*" >/dev/null; }
+archive_of() { compgen -G "$sources/$1_*.orig.tar.*z*"; }
+
+has_sources() {
+    local package
+    for package; do archive_of "$package" >/dev/null || return; done
+}
 
 # fetch_sources PACKAGE...: downloads the upstream archives into build/sources. It runs apt on a
 # private copy of its configuration, so it needs no root and leaves the host's as it is.
@@ -36,8 +42,8 @@ unpack_source() {
     local folder=$2/src/$1
     rm -rf "$folder"
     mkdir -p "$folder"
-    tar -x -C "$folder" --strip-components=1 --no-same-owner -f \
-        "$(compgen -G "$sources/$1_*.orig.tar.*z*" | head -n 1)" && printf '%s\n' "$folder"
+    tar -x -C "$folder" --strip-components=1 --no-same-owner -f "$(archive_of "$1" | head -n 1)" &&
+        printf '%s\n' "$folder"
 }
 
 # install_source PACKAGE PREFIX [CMAKE_ARGUMENT...]: builds a fetched CMake project into PREFIX.
@@ -52,4 +58,21 @@ install_source() {
         -DCMAKE_INSTALL_PREFIX="$prefix" -DCMAKE_INSTALL_LIBDIR=lib -DBUILD_TESTING=OFF \
         -DCMAKE_POSITION_INDEPENDENT_CODE=ON -DCMAKE_POLICY_VERSION_MINIMUM=3.5 "$@"
     quietly cmake --build "$folder/out" --target install
+}
+
+# xxHash is used as a header alone.
+install_xxhash() {
+    [[ ! -e $1/include/xxhash.h ]] || return 0
+    install -D -m 644 -t "$1/include" "$(unpack_source xxhash "$1")/xxhash.h"
+    printf '%s\n' "Name: xxhash" "Description: the header alone" "Version: 0.8" \
+        "Cflags: -I$1/include" >"$1/lib/pkgconfig/libxxhash.pc"
+}
+
+# install_libraries PREFIX [CMAKE_ARGUMENT...]: all that the library, tests and benchmark need.
+install_libraries() {
+    has_sources "${source_libraries[@]}" || fetch_sources "${source_libraries[@]}"
+    install_source check "$@" -DHAVE_SUBUNIT=0 # its CMake build breaks if it finds subunit
+    install_source jansson "$@" -DJANSSON_BUILD_DOCS=OFF -DJANSSON_EXAMPLES=OFF \
+        -DJANSSON_WITHOUT_TESTS=ON
+    install_xxhash "$1"
 }
