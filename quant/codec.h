@@ -27,6 +27,19 @@ O8_FN void o8_extend(o8_extent *extent, o8_format format, o8_f x) {
         extent->below_least = o8_min_u(extent->below_least, o8_bits(x) - 1U);
 }
 
+/* An extent over all lanes, as floats' bits. */
+typedef struct o8_bounds {
+    uint32_t absmax, least_positive;
+} o8_bounds;
+
+/* The whole team calls this, and all get the result. */
+O8_FN o8_bounds o8_bounds_of(o8_format format, o8_extent extent) {
+    o8_bounds bounds = {o8_team_max(o8_max_lane(o8_bits(extent.absmax))), 0};
+    if (format.code == O8_CODE_RANGE)
+        bounds.least_positive = o8_team_min(o8_min_lane(extent.below_least)) + 1;
+    return bounds;
+}
+
 O8_FN o8_scale o8_choose_range_scale(o8_format format, uint32_t absmax, uint32_t least_positive,
                                      const o8_scale *old) {
     /* A smaller root has a subnormal square, which is slow and would never decay to zero. */
@@ -37,14 +50,11 @@ O8_FN o8_scale o8_choose_range_scale(o8_format format, uint32_t absmax, uint32_t
     return old ? o8_steady_range_scale(*old, absmax, span) : o8_range_scale(absmax, span);
 }
 
-/* `old` is the block's scale before a step, and NULL outside one. The whole team calls this, and
- * all get the result. */
-O8_FN o8_scale o8_choose_scale(o8_format format, o8_extent extent, const o8_scale *old) {
-    uint32_t absmax = o8_team_max(o8_max_lane(o8_bits(extent.absmax)));
+/* `old` is the block's scale before a step, and NULL outside one. */
+O8_FN o8_scale o8_choose_scale(o8_format format, o8_bounds bounds, const o8_scale *old) {
+    uint32_t absmax = bounds.absmax;
     switch (format.code) {
-    case O8_CODE_RANGE:
-        return o8_choose_range_scale(format, absmax,
-                                     o8_team_min(o8_min_lane(extent.below_least)) + 1, old);
+    case O8_CODE_RANGE: return o8_choose_range_scale(format, absmax, bounds.least_positive, old);
     case O8_CODE_DYNAMIC: return o8_dynamic_scale(absmax, old && format.is_signed);
     case O8_CODE_COMPANDED16: return o8_power_of_two_scale(absmax);
     default: return o8_short_scale(absmax);

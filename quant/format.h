@@ -48,10 +48,12 @@ typedef struct o8_formats {
     o8_format state[O8_MAX_STATES];
 } o8_formats;
 
+/* NOLINTBEGIN(bugprone-macro-parentheses): it declares the name */
 #define O8_EACH_STATE(s, count)                                                                    \
     O8_UNROLL                                                                                      \
     for (int s = 0; (s) < O8_MAX_STATES; (s)++)                                                    \
         if ((s) < (count))
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 O8_FN o8_format o8_make_format(o8_code code, o8_form form, bool is_signed) {
     o8_format format = {code, form, is_signed};

@@ -5,7 +5,7 @@
 #include <optim8/optim8.h>
 
 #define O8_PRINTF(format_index)                                                                    \
-    __attribute__((cold, format(printf, format_index, format_index + 1)))
+    __attribute__((cold, format(printf, format_index, (format_index) + 1)))
 
 O8_PRINTF(1) void o8_set_error(const char *format, ...);
 

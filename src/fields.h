@@ -19,20 +19,20 @@ typedef struct o8_range {
 typedef struct o8_field {
     const char *name;
     size_t offset;
-    o8_field_type type;
     const o8_range *range;
+    o8_field_type type;
     unsigned needs; /* the O8_HAS_ flag of the rules that have it; 0 if all do */
 } o8_field;
 
 #define O8_FIELD(owner, member, range, needs)                                                      \
     {                                                                                              \
-#member, offsetof(owner, member),                                                          \
+#member, offsetof(owner, member), &(range),                                                \
             _Generic(((owner *)0)->member, double                                                  \
                      : O8_FIELD_DOUBLE, int64_t                                                    \
                      : O8_FIELD_INT64, bool                                                        \
                      : O8_FIELD_BOOL, default                                                      \
                      : O8_FIELD_INT),                                                              \
-            &(range), needs                                                                        \
+            needs                                                                                  \
     }
 
 extern const o8_range o8_flag, o8_amount, o8_positive, o8_fraction, o8_proper_fraction;

@@ -22,7 +22,7 @@ static o8_buffer field_of(const o8_step_memory *memory, size_t index, int field)
     if (index == memory->count) {
         const o8_buffer own[STEP_FIELDS] = {memory->step_state, memory->workspace.host,
                                             memory->workspace.device};
-        return own[field];
+        return own[field % STEP_FIELDS];
     }
     const o8_tensor *tensor = memory->params[index].tensor;
     size_t size = (size_t)o8_size_of(tensor);

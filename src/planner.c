@@ -116,11 +116,7 @@ o8_status o8_fill_table(o8_plan *plan, o8_rounds *rounds, const o8_table *table,
     plan->measures_all = config->max_grad_norm > 0 || config->skip_nonfinite;
     plan->has_verdict = plan->measures_all || config->grad_scale_pointer || config->skip_pointer;
     *rounds = (o8_rounds){.grads = plan->measures_all};
-    planner self;
-    self.plan = plan;
-    self.rounds = rounds;
-    self.table = table;
-    self.session = session;
+    planner self = {.plan = plan, .rounds = rounds, .table = table, .session = session};
     for (size_t i = 0; i < plan->job_count; i++)
         O8_TRY(o8_blame(fill_job(&self, &params[i], i), params[i].tensor, i));
     plan->slot_count = fill_slots(table, plan->job_count);

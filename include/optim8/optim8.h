@@ -386,7 +386,6 @@ O8_API const o8_step_state *o8_optimizer_step_state(const o8_optimizer *optimize
 
 typedef struct o8_stats {
     size_t state_bytes;
-    uint64_t nonfinite; /* o8_state_header.nonfinite, over all tensors */
     o8_step_state step;
 } o8_stats;
 

@@ -28,6 +28,7 @@
 #include <float.h>
 #include <math.h>
 
+/* NOLINTNEXTLINE(bugprone-macro-parentheses): it declares the name */
 #define O8_EACH_VECTOR(i)                                                                          \
     O8_UNROLL                                                                                      \
     for (int i = 0; (i) < O8_PACK; (i)++)

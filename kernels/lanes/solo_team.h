@@ -12,8 +12,16 @@
 enum { O8_TEAM = 1 };
 
 O8_FN int o8_member(void) { return 0; }
-O8_FN uint32_t o8_team_max(uint32_t value) { return value; }
-O8_FN uint32_t o8_team_min(uint32_t value) { return value; }
+
+/* Keeps the compiler from moving a reduction down to its first use, where it would be waited for.
+ */
+O8_FN uint32_t o8_computed_here(uint32_t value) {
+    if (O8_WIDTH > 1) __asm__ volatile("" : "+r"(value) : : "memory");
+    return value;
+}
+
+O8_FN uint32_t o8_team_max(uint32_t value) { return o8_computed_here(value); }
+O8_FN uint32_t o8_team_min(uint32_t value) { return o8_computed_here(value); }
 O8_FN double o8_team_shift_down(double value, int distance) { return distance ? 0 : value; }
 
 O8_FN void o8_assume_global(const void *address) { (void)address; }

@@ -89,16 +89,15 @@ O8_FN void o8_apply(const o8_plan *plan, uint32_t job_index, int64_t first_block
                        place, number);
             if (zero_grad) o8_zero_chunk(&operands.grad, place);
         }
-        o8_encoders settled =
-            o8_settle_scales(&operands.state, &formats, cursor.block, &extents, &scales);
-        if (!LAG)
-            o8_encode_block(&operands.state, &formats, &cursor, pending, &settled, &dithering,
-                            operands.regular);
+        o8_block_bounds bounds = o8_bound_block(&formats, &extents);
         if (LAG && cursor.block > first_block)
             o8_encode_block(&operands.state, &formats, &waiting, &pending[waiting.block & LAG],
                             &encoders, &dithering, operands.regular);
+        encoders = o8_settle_scales(&operands.state, &formats, cursor.block, &bounds, &scales);
         waiting = cursor;
-        encoders = settled;
+        if (!LAG)
+            o8_encode_block(&operands.state, &formats, &cursor, pending, &encoders, &dithering,
+                            operands.regular);
     }
     if (LAG)
         o8_encode_block(&operands.state, &formats, &waiting, &pending[waiting.block & LAG],

@@ -52,7 +52,8 @@ O8_FN void o8_encode_blocks(const o8_conversion *conversion, const o8_formats *f
             if (writes) o8_hand_in(&pending, &extents, &state, formats, chunk, place, number);
         }
         if (!writes) continue;
-        o8_encoders encoders = o8_settle_scales(&state, formats, cursor.block, &extents, NULL);
+        o8_block_bounds bounds = o8_bound_block(formats, &extents);
+        o8_encoders encoders = o8_settle_scales(&state, formats, cursor.block, &bounds, NULL);
         o8_encode_block(&state, formats, &cursor, &pending, &encoders, &nearest, false);
     }
     if (rejected && conversion->rejected) o8_atomic_add(conversion->rejected, (uint64_t)rejected);

@@ -54,8 +54,10 @@ O8_FN o8_place o8_place_of(const o8_cursor *cursor, int chunk, bool regular) {
 
 #define O8_EACH_BLOCK(cursor) O8_NO_UNROLL for (; (cursor)->blocks_left > 0; o8_next_block(cursor))
 
+/* NOLINTBEGIN(bugprone-macro-parentheses): it declares the name */
 #define O8_EACH_CHUNK(chunk, cursor)                                                               \
     for (int chunk = 0;                                                                            \
          (chunk) < O8_OWN_CHUNKS && o8_chunk_offset(chunk) < o8_block_length(cursor); (chunk)++)
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 #endif

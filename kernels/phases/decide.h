@@ -7,8 +7,10 @@
 #include "kernels/rules/table.h"
 
 O8_FN bool o8_variant_measures(int variant) {
-#define O8_MEASURES(name, spec) || (variant == O8_VARIANT_##name && (spec).measure)
-    return false O8_VARIANTS(O8_MEASURES);
+    bool measures = false;
+#define O8_MEASURES(name, spec) measures |= variant == O8_VARIANT_##name && (spec).measure;
+    O8_VARIANTS(O8_MEASURES)
+    return measures;
 }
 
 /* One team calls it. A job that was not measured gets zeros, so that every rank's buffer is whole.

@@ -64,6 +64,7 @@ O8_FN o8_extents o8_empty_extents(void) {
 O8_FN void o8_store_codes(const o8_blocks *state, int s, o8_format format, o8_place place,
                           const o8_f *number, o8_scale scale, float gain, o8_dither *dither) {
     o8_u code[O8_PACK];
+    // NOLINTNEXTLINE(clang-analyzer-core.CallAndMessage): the same loops have filled `number`
     O8_EACH_VECTOR (i) code[i] = o8_encode(format, number[i], scale, gain, o8_dither_next(dither));
     o8_store(state->values[s], o8_code_width(format.code), place, code);
 }
@@ -89,22 +90,34 @@ O8_FN void o8_hand_in(o8_pending *pending, o8_extents *extents, const o8_blocks 
     }
 }
 
+typedef struct o8_block_bounds {
+    o8_bounds state[O8_MAX_STATES];
+} o8_block_bounds;
+
+/* The whole team calls it. */
+O8_FN o8_block_bounds o8_bound_block(const o8_formats *formats, const o8_extents *extents) {
+    o8_block_bounds bounds = O8_ZERO;
+    O8_EACH_STATE (s, o8_scale_words(formats) ? formats->count : 0)
+        bounds.state[s] = o8_bounds_of(formats->state[s], extents->state[s]);
+    return bounds;
+}
+
 typedef struct o8_encoders {
     o8_scale scale[O8_MAX_STATES];
     float gain[O8_MAX_STATES];
 } o8_encoders;
 
-/* Chooses the block's scales and stores them. `before_step` is NULL outside a step. The whole team
- * calls it. */
+/* Chooses the block's scales and stores them. `before_step` is NULL outside a step. */
 O8_FN o8_encoders o8_settle_scales(const o8_blocks *state, const o8_formats *formats, int64_t block,
-                                   const o8_extents *extents, const o8_block_scales *before_step) {
+                                   const o8_block_bounds *bounds,
+                                   const o8_block_scales *before_step) {
     o8_encoders encoders = O8_ZERO;
     o8_block_scales scales = O8_ZERO;
     int words = o8_scale_words(formats);
     O8_EACH_STATE (s, words ? formats->count : 0) {
         o8_scale old = o8_scale_of(before_step ? before_step : &scales, formats->state[s], s);
         encoders.scale[s] =
-            o8_choose_scale(formats->state[s], extents->state[s], before_step ? &old : NULL);
+            o8_choose_scale(formats->state[s], bounds->state[s], before_step ? &old : NULL);
         encoders.gain[s] = o8_encoding_gain(formats->state[s], encoders.scale[s]);
         scales.word[s] |= encoders.scale[s].top;
         scales.word[O8_RANGE_STEP_WORD] |= encoders.scale[s].step / 16;
