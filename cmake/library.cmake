@@ -46,7 +46,8 @@ function(o8_add_isa isa)
   add_library(o8_${isa} OBJECT kernels/cpu/apply.c kernels/cpu/kernels.c)
   o8_configure_part(o8_${isa})
   target_compile_definitions(o8_${isa} PRIVATE O8_ISA=${isa} O8_LANES_${upper})
-  target_compile_options(o8_${isa} PRIVATE ${ARGN})
+  # -O3 only makes them larger, and without optimization they would be unusable in a Debug trainer.
+  target_compile_options(o8_${isa} PRIVATE $<$<NOT:$<CONFIG:None>>:-O2> ${ARGN})
   target_sources(optim8 PRIVATE $<TARGET_OBJECTS:o8_${isa}>)
 endfunction()
 

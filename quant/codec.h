@@ -21,7 +21,7 @@ O8_FN o8_extent o8_empty_extent(void) {
 }
 
 O8_FN void o8_extend(o8_extent *extent, o8_format format, o8_f x) {
-    if (format.code == O8_CODE_FLOAT) return;
+
     extent->absmax = format.is_signed ? o8_max_abs(extent->absmax, x) : o8_max(extent->absmax, x);
     if (format.code == O8_CODE_RANGE)
         extent->below_least = o8_min_u(extent->below_least, o8_bits(x) - 1U);
@@ -64,7 +64,7 @@ O8_FN o8_scale o8_choose_scale(o8_format format, o8_bounds bounds, const o8_scal
 /* The one division that encoding a block takes. */
 O8_FN float o8_encoding_gain(o8_format format, o8_scale scale) {
     switch (format.code) {
-    case O8_CODE_FLOAT: return 0;
+
     case O8_CODE_RANGE: return o8_range_gain(scale);
     case O8_CODE_LINEAR: return o8_linear_gain(scale);
     case O8_CODE_DYNAMIC: return o8_gain_to(1, scale);
@@ -72,11 +72,14 @@ O8_FN float o8_encoding_gain(o8_format format, o8_scale scale) {
     }
 }
 
+/* Plain state is flushed, since x86 is slow on subnormals and they never decay. */
+O8_FN o8_f o8_flush(o8_f x) {
+    return o8_select(o8_less(o8_abs(x), o8_splat(FLT_MIN)), o8_splat(0), x);
+}
+
 /* Codes are as o8_store() takes them. `dither` has the high half O8_DITHER_PLUS_128. */
 O8_FN o8_u o8_encode(o8_format format, o8_f x, o8_scale scale, float gain, o8_u dither) {
     switch (format.code) {
-    case O8_CODE_FLOAT: /* flushed, since x86 is slow on subnormals and they never decay */
-        return o8_bits(o8_select(o8_less(o8_abs(x), o8_splat(FLT_MIN)), o8_splat(0), x));
     case O8_CODE_RANGE: return o8_range_encode(x, scale, gain, dither);
     case O8_CODE_LINEAR: return o8_linear_encode(x, gain, dither);
     case O8_CODE_DYNAMIC: return o8_dynamic_encode(x, gain, format.is_signed, dither);
@@ -98,26 +101,25 @@ O8_FN o8_f o8_decode(o8_format format, o8_u code, o8_scale scale) {
     }
 }
 
+O8_FN o8_f o8_number_of(o8_format format, o8_f value, o8_f first_number, o8_f eps) {
+    if (format.form == O8_AS_ROOT) return o8_sqrt(value);
+    return format.form == O8_AS_RATIO ? value / (first_number + eps) : value;
+}
+
+O8_FN o8_f o8_value_of(o8_format format, o8_f number, o8_f first_number, o8_f eps) {
+    if (format.form == O8_AS_RATIO) return number * (first_number + eps);
+    if (format.form == O8_AS_IS) return number;
+    /* Only the 16-bit code rounds above the largest root, and so can square to infinity. */
+    o8_f square = number * number;
+    return format.code == O8_CODE_COMPANDED16 ? o8_min(square, o8_splat(FLT_MAX)) : square;
+}
+
 /* From the states' values to the numbers that are encoded. The root and the quotient are those that
  * the rule has just taken, and the compiler shares them. */
 O8_FN void o8_to_numbers(const o8_formats *formats, const o8_f *value, o8_f eps, o8_f *number) {
-    O8_EACH_STATE (s, formats->count) {
-        number[s] = value[s];
-        if (formats->state[s].form == O8_AS_ROOT) number[s] = o8_sqrt(value[s]);
-        if (formats->state[s].form == O8_AS_RATIO) number[s] = value[s] / (number[0] + eps);
-    }
-}
-
-O8_FN void o8_to_values(const o8_formats *formats, const o8_f *number, o8_f eps, o8_f *value) {
-    O8_EACH_STATE (s, formats->count) {
-        o8_format format = formats->state[s];
-        value[s] = number[s];
-        if (format.form == O8_AS_RATIO) value[s] = number[s] * (number[0] + eps);
-        if (format.form == O8_AS_ROOT) value[s] = number[s] * number[s];
-        /* Only this code rounds above the absmax, and so can square to infinity. */
-        if (format.form == O8_AS_ROOT && format.code == O8_CODE_COMPANDED16)
-            value[s] = o8_min(value[s], o8_splat(FLT_MAX));
-    }
+    number[0] = value[0];
+    O8_EACH_STATE(formats->count,
+                  number[s] = o8_number_of(formats->state[s], value[s], number[0], eps));
 }
 
 #endif

@@ -48,12 +48,19 @@ typedef struct o8_formats {
     o8_format state[O8_MAX_STATES];
 } o8_formats;
 
-/* NOLINTBEGIN(bugprone-macro-parentheses): it declares the name */
-#define O8_EACH_STATE(s, count)                                                                    \
-    O8_UNROLL                                                                                      \
-    for (int s = 0; (s) < O8_MAX_STATES; (s)++)                                                    \
-        if ((s) < (count))
-/* NOLINTEND(bugprone-macro-parentheses) */
+/* Runs a statement for each state s below `count`. It is not a loop because compilers unroll loops
+ * late: until then every code would stay alive in every kernel, and a build takes thrice as long.
+ */
+#define O8_EACH_STATE(count, ...)                                                                  \
+    do {                                                                                           \
+        O8_WITH_STATE(0, count, __VA_ARGS__)                                                       \
+        O8_WITH_STATE(1, count, __VA_ARGS__) O8_WITH_STATE(2, count, __VA_ARGS__)                  \
+    } while (0)
+#define O8_WITH_STATE(index, count, ...)                                                           \
+    if ((index) < (count)) {                                                                       \
+        const int s = (index);                                                                     \
+        __VA_ARGS__;                                                                               \
+    }
 
 O8_FN o8_format o8_make_format(o8_code code, o8_form form, bool is_signed) {
     o8_format format = {code, form, is_signed};
@@ -90,9 +97,13 @@ O8_FN int o8_code_width(o8_code code) {
  * takes the low half of word 1, which the codes that appear beside it leave free. */
 enum { O8_RANGE_STEP_WORD = 1 };
 
+O8_FN int o8_scaled_states(const o8_formats *formats) {
+    return formats->state[0].code == O8_CODE_FLOAT ? 0 : formats->count;
+}
+
 O8_FN int o8_scale_words(const o8_formats *formats) {
-    if (formats->count == 0 || formats->state[0].code == O8_CODE_FLOAT) return 0;
-    return formats->count == 1 && formats->state[0].code == O8_CODE_RANGE ? 2 : formats->count;
+    bool lone_range = formats->count == 1 && formats->state[0].code == O8_CODE_RANGE;
+    return lone_range ? 2 : o8_scaled_states(formats);
 }
 
 #endif

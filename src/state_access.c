@@ -41,7 +41,7 @@ static o8_status describe_state(o8_conversion *conversion, const o8_param *param
     conversion->ratio_eps =
         param->options->eps > O8_SMALLEST_EPS ? param->options->eps : O8_SMALLEST_EPS;
     bool needed = conversion->direction == O8_ENCODE && o8_size_of(param->tensor) > 0;
-    O8_EACH_STATE (s, variant.spec.states) {
+    for (int s = 0; s < variant.spec.states && s < O8_MAX_STATES; s++) {
         O8_TRY(o8_check_array(names[s], values[s], needed, sizeof(float)));
         conversion->plain[s] = o8_plain_floats((void *)values[s], O8_F32);
     }

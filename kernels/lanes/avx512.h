@@ -79,6 +79,7 @@ O8_FN void o8_pack_high16(void *bytes, const o8_u *lanes) {
 O8_FN __mmask64 o8_first_bytes(int count) { return count >= 64 ? ~0ULL : (1ULL << count) - 1; }
 
 O8_FN void o8_copy_in(char *padded, int capacity, const char *source, int bytes) {
+    O8_NO_UNROLL
     for (int at = 0; at < capacity; at += 64) {
         __m512i part = _mm512_setzero_si512();
         if (at < bytes) part = _mm512_maskz_loadu_epi8(o8_first_bytes(bytes - at), source + at);
@@ -87,6 +88,7 @@ O8_FN void o8_copy_in(char *padded, int capacity, const char *source, int bytes)
 }
 
 O8_FN void o8_copy_out(char *target, const char *padded, int bytes) {
+    O8_NO_UNROLL
     for (int at = 0; at < bytes; at += 64)
         _mm512_mask_storeu_epi8(target + at, o8_first_bytes(bytes - at),
                                 _mm512_loadu_si512(padded + at));

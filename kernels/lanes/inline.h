@@ -25,7 +25,7 @@
 #define O8_NO_UNROLL _Pragma("unroll 1")
 #else
 #define O8_UNROLL _Pragma("GCC unroll 16")
-#define O8_NO_UNROLL
+#define O8_NO_UNROLL _Pragma("GCC unroll 1")
 #endif
 
 #ifdef __cplusplus

@@ -63,7 +63,7 @@ O8_FN const void *o8_fetch(o8_staging *staging, const void *array, int width, o8
         if (line < width * O8_CHUNK) __builtin_prefetch((const void *)(ahead + (uintptr_t)line));
     // NOLINTEND(performance-no-int-to-ptr)
     if (o8_is_whole(place)) return source;
-    o8_copy_in(staging->padded, sizeof staging->padded, source, place.left * width);
+    o8_copy_in(staging->padded, O8_CHUNK * width, source, place.left * width);
     return staging->padded;
 }
 

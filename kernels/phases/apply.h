@@ -27,7 +27,7 @@ O8_FN int o8_advance_chunk(const o8_rule_spec *spec, const o8_formats *formats, 
     O8_EACH_VECTOR (i) {
         left_out -= o8_count(o8_advance_usable(spec, &elements[i], k));
         o8_to_numbers(formats, elements[i].state, k[O8_EPS], number[i]);
-        O8_EACH_STATE (s, formats->count) number[i][s] = o8_clear_padding(number[i][s], place, i);
+        O8_EACH_STATE(formats->count, number[i][s] = o8_clear_padding(number[i][s], place, i));
     }
     return left_out;
 }
@@ -38,9 +38,75 @@ O8_FN void o8_zero_chunk(const o8_floats *grad, o8_place place) {
 }
 
 O8_FN void o8_zero_blocks(const o8_operands *operands, o8_cursor cursor) {
+    O8_NO_UNROLL
     O8_EACH_BLOCK (&cursor) {
         O8_EACH_CHUNK (chunk, &cursor)
             o8_zero_chunk(&operands->grad, o8_place_of(&cursor, chunk, operands->regular));
+    }
+}
+
+/* A walk over some of a job's blocks. */
+typedef struct o8_pass {
+    o8_operands operands;
+    o8_formats formats;
+    const o8_f *k;
+    o8_dithering dithering;
+    uint32_t weight_phase;
+    bool zero_grad;
+    int left_out;
+} o8_pass;
+
+/* Writes the block's weights, and leaves its new state in `pending`. */
+O8_FN o8_block_bounds o8_update_block(const o8_rule_spec *spec, o8_pass *pass,
+                                      const o8_cursor *cursor, const o8_block_scales *scales,
+                                      o8_pending *pending) {
+    const o8_operands *operands = &pass->operands;
+    int64_t index = pass->dithering.first_index + cursor->at + o8_chunk_offset(0);
+    o8_dither dither = o8_dither_from(O8_WEIGHT_QUANTITY, pass->weight_phase, index, 0);
+    o8_extents extents = o8_empty_extents();
+    O8_EACH_CHUNK (chunk, cursor) {
+        o8_place place = o8_place_of(cursor, chunk, operands->regular);
+        o8_element elements[O8_PACK];
+        o8_f number[O8_PACK][O8_MAX_STATES];
+        o8_f weight[O8_PACK];
+        o8_load_elements(elements, operands, &pass->formats, scales, pass->k, place);
+        pass->left_out += o8_advance_chunk(spec, &pass->formats, pass->k, place, elements, number);
+        O8_EACH_VECTOR (i) weight[i] = elements[i].weight;
+        o8_store_floats(&operands->weight, place, weight, &dither);
+        o8_hand_in(pending, &extents, &operands->state, &pass->formats, chunk, place, number);
+        if (pass->zero_grad) o8_zero_chunk(&operands->grad, place);
+    }
+    return o8_bound_block(&pass->formats, &extents);
+}
+
+/* A block's bounds and scales take long to arrive. A GPU turns to other warps meanwhile; a CPU
+ * encodes the block before. */
+O8_FN void o8_walk(const o8_rule_spec *spec, o8_pass *pass, o8_cursor cursor) {
+    const o8_blocks *state = &pass->operands.state;
+    const o8_formats *formats = &pass->formats;
+    enum { LAG = O8_TEAM == 1 };
+    o8_pending pending[1 + LAG];
+    o8_cursor behind = cursor;
+    o8_encoders encoders = O8_ZERO;
+    behind.blocks_left = 0;
+    O8_NO_UNROLL
+    while (cursor.blocks_left + LAG > 0) {
+        bool updates = !LAG || cursor.blocks_left > 0;
+        o8_block_scales scales = O8_ZERO;
+        o8_block_bounds bounds = O8_ZERO;
+        if (updates) {
+            scales = o8_load_scales(state, formats, cursor.block);
+            bounds = o8_update_block(spec, pass, &cursor, &scales, &pending[cursor.block & LAG]);
+        }
+        if (LAG && behind.blocks_left > 0)
+            o8_encode_block(state, formats, &behind, &pending[behind.block & LAG], &encoders,
+                            &pass->dithering, pass->operands.regular);
+        if (updates) encoders = o8_settle_scales(state, formats, cursor.block, &bounds, &scales);
+        if (!LAG)
+            o8_encode_block(state, formats, &cursor, pending, &encoders, &pass->dithering,
+                            pass->operands.regular);
+        behind = cursor;
+        o8_next_block(&cursor);
     }
 }
 
@@ -48,61 +114,25 @@ O8_FN void o8_apply(const o8_plan *plan, uint32_t job_index, int64_t first_block
                     o8_rule_spec spec, o8_flavour flavour) {
     const o8_job *job = &plan->jobs[job_index];
     const o8_decision *decision = &plan->decisions[job_index];
-    const o8_operands operands = o8_operands_of(job, flavour);
-    const o8_formats formats = o8_formats_of(&spec, o8_storage_of(flavour));
-    const bool zero_grad = plan->config.zero_grad;
-    o8_cursor cursor = o8_cursor_over(&operands.state, first_block, block_count);
+    o8_pass pass;
+    pass.operands = o8_operands_of(job, flavour);
+    pass.zero_grad = plan->config.zero_grad;
+    o8_cursor cursor = o8_cursor_over(&pass.operands.state, first_block, block_count);
     if (decision->skip) {
-        if (zero_grad) o8_zero_blocks(&operands, cursor);
+        if (pass.zero_grad) o8_zero_blocks(&pass.operands, cursor);
         return;
     }
-
     const uint32_t *phase = decision->dither_phase;
-    const uint32_t weight_phase = phase[O8_WEIGHT_QUANTITY];
     const o8_dithering dithering = {true, {phase[0], phase[1], phase[2]}, job->first_index};
+    pass.dithering = dithering;
+    pass.weight_phase = phase[O8_WEIGHT_QUANTITY];
+    pass.formats = o8_formats_of(&spec, o8_storage_of(flavour));
+    pass.left_out = 0;
     o8_f k[O8_COEFS];
     o8_load_coefficients(k, decision);
-    /* A block's scales take long to arrive. A GPU turns to other warps meanwhile; a CPU encodes the
-     * block before. */
-    enum { LAG = O8_TEAM == 1 };
-    o8_pending pending[1 + LAG];
-    o8_cursor waiting = cursor;
-    o8_encoders encoders = O8_ZERO;
-    int left_out = 0;
-
-    O8_EACH_BLOCK (&cursor) {
-        o8_block_scales scales = o8_load_scales(&operands.state, &formats, cursor.block);
-        o8_dither dither =
-            o8_dither_from(O8_WEIGHT_QUANTITY, weight_phase,
-                           dithering.first_index + cursor.at + o8_chunk_offset(0), 0);
-        o8_extents extents = o8_empty_extents();
-        O8_EACH_CHUNK (chunk, &cursor) {
-            o8_place place = o8_place_of(&cursor, chunk, operands.regular);
-            o8_element elements[O8_PACK];
-            o8_f number[O8_PACK][O8_MAX_STATES];
-            o8_f weight[O8_PACK];
-            o8_load_elements(elements, &operands, &formats, &scales, k, place);
-            left_out += o8_advance_chunk(&spec, &formats, k, place, elements, number);
-            O8_EACH_VECTOR (i) weight[i] = elements[i].weight;
-            o8_store_floats(&operands.weight, place, weight, &dither);
-            o8_hand_in(&pending[cursor.block & LAG], &extents, &operands.state, &formats, chunk,
-                       place, number);
-            if (zero_grad) o8_zero_chunk(&operands.grad, place);
-        }
-        o8_block_bounds bounds = o8_bound_block(&formats, &extents);
-        if (LAG && cursor.block > first_block)
-            o8_encode_block(&operands.state, &formats, &waiting, &pending[waiting.block & LAG],
-                            &encoders, &dithering, operands.regular);
-        encoders = o8_settle_scales(&operands.state, &formats, cursor.block, &bounds, &scales);
-        waiting = cursor;
-        if (!LAG)
-            o8_encode_block(&operands.state, &formats, &cursor, pending, &encoders, &dithering,
-                            operands.regular);
-    }
-    if (LAG)
-        o8_encode_block(&operands.state, &formats, &waiting, &pending[waiting.block & LAG],
-                        &encoders, &dithering, operands.regular);
-    o8_report_left_out(plan, job, left_out);
+    pass.k = k;
+    o8_walk(&spec, &pass, cursor);
+    o8_report_left_out(plan, job, pass.left_out);
 }
 
 #endif

@@ -11,19 +11,23 @@ O8_FN o8_f o8_reject_unless(o8_mask keep, o8_f x, int *rejected) {
     return o8_select(keep, x, o8_splat(0));
 }
 
+O8_FN o8_f o8_admit_value(o8_format format, o8_f value, int *rejected) {
+    value = o8_reject_unless(o8_is_finite(value), value + 0.0F, rejected); /* and no -0 */
+    if (format.is_signed) return value;
+    return o8_reject_unless(o8_less_i(o8_splat_u(UINT32_MAX), o8_bits(value)), value, rejected);
+}
+
+O8_FN o8_f o8_admit_number(o8_f number, int *rejected) {
+    return o8_reject_unless(o8_less(o8_abs(number), o8_splat(0x1p127F)), number, rejected);
+}
+
 /* Like o8_to_numbers(), for values from outside. Returns how many have no code. */
 O8_FN int o8_admit(const o8_formats *formats, o8_f *value, o8_f eps, o8_f *number) {
     int rejected = 0;
-    O8_EACH_STATE (s, formats->count) {
-        value[s] = o8_reject_unless(o8_is_finite(value[s]), value[s] + 0.0F, &rejected); /* no -0 */
-        if (!formats->state[s].is_signed)
-            value[s] = o8_reject_unless(o8_less_i(o8_splat_u(UINT32_MAX), o8_bits(value[s])),
-                                        value[s], &rejected);
-    }
+    O8_EACH_STATE(formats->count,
+                  value[s] = o8_admit_value(formats->state[s], value[s], &rejected));
     o8_to_numbers(formats, value, eps, number);
-    O8_EACH_STATE (s, o8_scale_words(formats) ? formats->count : 0)
-        number[s] =
-            o8_reject_unless(o8_less(o8_abs(number[s]), o8_splat(0x1p127F)), number[s], &rejected);
+    O8_EACH_STATE(o8_scaled_states(formats), number[s] = o8_admit_number(number[s], &rejected));
     return rejected;
 }
 
@@ -34,8 +38,8 @@ O8_FN void o8_encode_blocks(const o8_conversion *conversion, const o8_formats *f
     const o8_dithering nearest = O8_ZERO;
     const bool writes = conversion->direction == O8_ENCODE;
     o8_floats plain[O8_MAX_STATES];
-    O8_EACH_STATE (s, O8_MAX_STATES)
-        plain[s] = o8_plain_floats(conversion->plain[s].data, conversion->plain[s].dtype);
+    O8_EACH_STATE(O8_MAX_STATES, plain[s] = o8_plain_floats(conversion->plain[s].data,
+                                                            conversion->plain[s].dtype));
     int rejected = 0;
     O8_EACH_BLOCK (&cursor) {
         o8_extents extents = o8_empty_extents();
@@ -44,7 +48,7 @@ O8_FN void o8_encode_blocks(const o8_conversion *conversion, const o8_formats *f
             o8_place place = o8_place_of(&cursor, chunk, false);
             o8_f loaded[O8_MAX_STATES][O8_PACK] = O8_ZERO;
             o8_f number[O8_PACK][O8_MAX_STATES] = O8_ZERO;
-            O8_EACH_STATE (s, formats->count) o8_load_floats(loaded[s], &plain[s], place);
+            O8_EACH_STATE(formats->count, o8_load_floats(loaded[s], &plain[s], place));
             O8_EACH_VECTOR (i) {
                 o8_f value[O8_MAX_STATES] = {loaded[0][i], loaded[1][i], loaded[2][i]};
                 rejected += o8_admit(formats, value, eps, number[i]);
@@ -59,25 +63,28 @@ O8_FN void o8_encode_blocks(const o8_conversion *conversion, const o8_formats *f
     if (rejected && conversion->rejected) o8_atomic_add(conversion->rejected, (uint64_t)rejected);
 }
 
+O8_FN void o8_store_values(const o8_floats *plain, o8_place place,
+                           o8_f value[O8_PACK][O8_MAX_STATES], int s) {
+    o8_dither unused = o8_no_dither(0);
+    o8_f column[O8_PACK];
+    O8_EACH_VECTOR (i) column[i] = value[i][s] + 0.0F; /* no -0 */
+    if (plain->data) o8_store_floats(plain, place, column, &unused);
+}
+
 O8_FN void o8_decode_blocks(const o8_conversion *conversion, const o8_formats *formats,
                             o8_cursor cursor) {
     const o8_blocks state = conversion->state;
     const o8_f eps = o8_splat(conversion->header ? (float)conversion->header->ratio_eps : 0);
-    o8_dither unused = o8_no_dither(0);
     o8_floats plain[O8_MAX_STATES];
-    O8_EACH_STATE (s, O8_MAX_STATES)
-        plain[s] = o8_plain_floats(conversion->plain[s].data, conversion->plain[s].dtype);
+    O8_EACH_STATE(O8_MAX_STATES, plain[s] = o8_plain_floats(conversion->plain[s].data,
+                                                            conversion->plain[s].dtype));
     O8_EACH_BLOCK (&cursor) {
         o8_block_scales scales = o8_load_scales(&state, formats, cursor.block);
         O8_EACH_CHUNK (chunk, &cursor) {
             o8_place place = o8_place_of(&cursor, chunk, false);
             o8_f value[O8_PACK][O8_MAX_STATES] = O8_ZERO;
             o8_load_state(value, &state, formats, &scales, eps, place);
-            O8_EACH_STATE (s, formats->count) {
-                o8_f column[O8_PACK];
-                O8_EACH_VECTOR (i) column[i] = value[i][s] + 0.0F; /* no -0 */
-                if (plain[s].data) o8_store_floats(&plain[s], place, column, &unused);
-            }
+            O8_EACH_STATE(formats->count, o8_store_values(&plain[s], place, value, s));
         }
     }
 }

@@ -52,7 +52,7 @@ O8_FN o8_place o8_place_of(const o8_cursor *cursor, int chunk, bool regular) {
     return place;
 }
 
-#define O8_EACH_BLOCK(cursor) O8_NO_UNROLL for (; (cursor)->blocks_left > 0; o8_next_block(cursor))
+#define O8_EACH_BLOCK(cursor) for (; (cursor)->blocks_left > 0; o8_next_block(cursor))
 
 /* NOLINTBEGIN(bugprone-macro-parentheses): it declares the name */
 #define O8_EACH_CHUNK(chunk, cursor)                                                               \

@@ -29,8 +29,8 @@ O8_FN o8_mask o8_advance_usable(const o8_rule_spec *spec, o8_element *element, c
     o8_element before = *element;
     o8_advance(spec, element, k);
     element->weight = o8_select(usable, element->weight, before.weight);
-    O8_EACH_STATE (s, spec->states)
-        element->state[s] = o8_select(usable, element->state[s], before.state[s]);
+    O8_EACH_STATE(spec->states,
+                  element->state[s] = o8_select(usable, element->state[s], before.state[s]));
     return usable;
 }
 

@@ -11,7 +11,7 @@ O8_FN o8_element o8_load_f64(const o8_job *job, int states, const double *k, int
     o8_element element = O8_ZERO;
     o8_set_element(&element, ((const double *)job->weight.data)[at],
                    ((const double *)job->grad)[at], k);
-    O8_EACH_STATE (s, states) element.state[s] = ((const double *)job->state.values[s])[at];
+    O8_EACH_STATE(states, element.state[s] = ((const double *)job->state.values[s])[at]);
     return element;
 }
 
@@ -32,7 +32,7 @@ O8_FN void o8_apply_f64(const o8_plan *plan, uint32_t job_index, int64_t first_b
             o8_element element = o8_load_f64(&job, spec.states, decision.k.f64, at);
             left_out += !o8_advance_usable(&spec, &element, decision.k.f64);
             ((double *)job.weight.data)[at] = element.weight;
-            O8_EACH_STATE (s, spec.states) ((double *)job.state.values[s])[at] = element.state[s];
+            O8_EACH_STATE(spec.states, ((double *)job.state.values[s])[at] = element.state[s]);
         }
         if (zero_grad) ((double *)job.grad)[at] = 0;
     }

@@ -47,7 +47,7 @@ O8_FN void o8_load_elements(o8_element *elements, const o8_operands *operands,
     o8_read_floats(grad, grad_bytes, &operands->grad, place);
     O8_EACH_VECTOR (i) {
         o8_set_element(&elements[i], weight[i], grad[i], k);
-        O8_EACH_STATE (s, O8_MAX_STATES) elements[i].state[s] = state[i][s];
+        O8_EACH_STATE(O8_MAX_STATES, elements[i].state[s] = state[i][s]);
     }
 }
 
