@@ -11,8 +11,7 @@
 
 typedef struct o8_extent {
     o8_f absmax;
-    o8_u below_least; /* the least positive value's bits minus one, so that zero wraps out of reach
-                       */
+    o8_u least_key; /* for the range code */
 } o8_extent;
 
 O8_FN o8_extent o8_empty_extent(void) {
@@ -20,11 +19,12 @@ O8_FN o8_extent o8_empty_extent(void) {
     return extent;
 }
 
-O8_FN void o8_extend(o8_extent *extent, o8_format format, o8_f x) {
-
+/* Returns the number in the form that o8_encode() takes. */
+O8_FN o8_u o8_extend(o8_extent *extent, o8_format format, o8_f x) {
     extent->absmax = format.is_signed ? o8_max_abs(extent->absmax, x) : o8_max(extent->absmax, x);
-    if (format.code == O8_CODE_RANGE)
-        extent->below_least = o8_min_u(extent->below_least, o8_bits(x) - 1U);
+    if (format.code != O8_CODE_RANGE) return o8_bits(x);
+    extent->least_key = o8_min_u(extent->least_key, o8_range_key(x));
+    return o8_range_key(x);
 }
 
 /* An extent over all lanes, as floats' bits. */
@@ -36,7 +36,7 @@ typedef struct o8_bounds {
 O8_FN o8_bounds o8_bounds_of(o8_format format, o8_extent extent) {
     o8_bounds bounds = {o8_team_max(o8_max_lane(o8_bits(extent.absmax))), 0};
     if (format.code == O8_CODE_RANGE)
-        bounds.least_positive = o8_team_min(o8_min_lane(extent.below_least)) + 1;
+        bounds.least_positive = o8_team_min(o8_min_lane(extent.least_key)) + 1;
     return bounds;
 }
 
@@ -78,9 +78,10 @@ O8_FN o8_f o8_flush(o8_f x) {
 }
 
 /* Codes are as o8_store() takes them. `dither` has the high half O8_DITHER_PLUS_128. */
-O8_FN o8_u o8_encode(o8_format format, o8_f x, o8_scale scale, float gain, o8_u dither) {
+O8_FN o8_u o8_encode(o8_format format, o8_u number, o8_scale scale, float gain, o8_u dither) {
+    o8_f x = o8_from_bits(number);
     switch (format.code) {
-    case O8_CODE_RANGE: return o8_range_encode(x, scale, gain, dither);
+    case O8_CODE_RANGE: return o8_range_encode(number, scale, gain, dither);
     case O8_CODE_LINEAR: return o8_linear_encode(x, gain, dither);
     case O8_CODE_DYNAMIC: return o8_dynamic_encode(x, gain, format.is_signed, dither);
     default:

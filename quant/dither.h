@@ -36,9 +36,9 @@ O8_FN o8_u o8_dither_next(o8_dither *dither) {
     return value;
 }
 
-/* floor(x * gain + 128 + u), which is a byte while |x * gain| <= 127. Exactly 128 for x = 0. */
+/* floor(x * gain + 128 + u) as a byte, for x * gain <= 127. Exactly 128 for x = 0. */
 O8_FN o8_u o8_round_about_128(o8_f x, float gain, o8_u dither_plus_128) {
-    return o8_truncate(o8_fma(x, o8_splat(gain), o8_from_bits(dither_plus_128)));
+    return o8_to_byte(o8_fma(x, o8_splat(gain), o8_from_bits(dither_plus_128)));
 }
 
 #endif

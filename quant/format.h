@@ -67,8 +67,10 @@ O8_FN o8_format o8_make_format(o8_code code, o8_form form, bool is_signed) {
     return format;
 }
 
+O8_FN bool o8_holds_squares(o8_kind kind) { return kind == O8_SQUARES || kind == O8_LONG_SQUARES; }
+
 O8_FN o8_format o8_format_of(o8_kind kind, o8_storage storage) {
-    bool is_signed = kind != O8_SQUARES && kind != O8_LONG_SQUARES;
+    bool is_signed = !o8_holds_squares(kind);
     if (storage == O8_STORE_PLAIN) return o8_make_format(O8_CODE_FLOAT, O8_AS_IS, is_signed);
     if (kind == O8_LONG_SQUARES) return o8_make_format(O8_CODE_COMPANDED16, O8_AS_ROOT, false);
     if (kind == O8_LONG_MEAN) return o8_make_format(O8_CODE_COMPANDED16, O8_AS_IS, true);

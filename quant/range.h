@@ -43,11 +43,13 @@ O8_FN float o8_range_gain(o8_scale scale) {
     return scale.step ? (1 - 0x1p-22F) / (float)scale.step : 0;
 }
 
-O8_FN o8_u o8_range_encode(o8_f x, o8_scale scale, float gain, o8_u dither) {
-    o8_u bits = o8_max_u(o8_bits(x), o8_splat_u(scale.top - 254 * scale.step));
-    o8_f from_middle = o8_to_float(bits - (scale.top - 127 * scale.step));
-    o8_u code = o8_round_about_128(from_middle, gain, dither);
-    return o8_zero_where_zero(o8_bits(x), code);
+/* Read as unsigned, zero's key is above all others, so it escapes both the search for the least
+ * value and the rounding up to code 1. Read as signed, it is far below code 0. */
+O8_FN o8_u o8_range_key(o8_f x) { return o8_bits(x) - 1U; }
+
+O8_FN o8_u o8_range_encode(o8_u key, o8_scale scale, float gain, o8_u dither) {
+    key = o8_max_u(key, o8_splat_u(scale.top - 254 * scale.step - 1));
+    return o8_round_about_128(o8_to_float(key - (scale.top - 127 * scale.step - 1)), gain, dither);
 }
 
 O8_FN o8_f o8_range_decode(o8_u code, o8_scale scale) {

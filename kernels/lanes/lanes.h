@@ -9,15 +9,21 @@
  *   o8_bits, o8_from_bits  reinterpret
  *   o8_to_float            from a signed integer
  *   o8_truncate            to a signed integer, towards zero
+ *   o8_to_byte             likewise for o8_pack_u8, from under 256; negatives are stored as 0
  *   o8_fma, o8_sqrt
- *   o8_min, o8_max         undefined for zeros of opposite sign, and for NaN except that min(NaN,
- * b) is b o8_max_abs(a, x)       max(a, |x|) for a >= 0 o8_min_u, o8_max_u o8_less, o8_less_i on
- * floats (false for NaN); on signed integers o8_select[_u], o8_count o8_zero_where_zero     the
- * second argument, or 0 where the first is; that is below 2^31 o8_add_low16           adds the low
- * halves, which wrap; the second high half must be zero o8_lookup8             a table entry, by
- * the low three bits of the index o8_max_lane, o8_min_lane o8_add_squares         onto O8_WIDTH
- * doubles o8_[un]pack_u8, _high16, _u32 a chunk to or from memory; 16-bit elements sit in the
- * lanes' high halves o8_unpack_f16          where O8_NATIVE_F16 is defined
+ *   o8_min, o8_max         not for zeros of opposite sign, nor NaN, except that min(NaN, b) is b
+ *   o8_max_abs(a, x)       max(a, |x|) for a >= 0
+ *   o8_min_u, o8_max_u
+ *   o8_less, o8_less_i     on floats (false for NaN); on signed integers
+ *   o8_select[_u]          by a mask
+ *   o8_count               the lanes that a mask has
+ *   o8_zero_where_zero     the second argument, or 0 where the first, which is under 2^31, is 0
+ *   o8_add_low16           adds the low halves, which wrap; the second high half must be zero
+ *   o8_lookup8             a table entry, by the low three bits of the index
+ *   o8_max_lane, o8_min_lane
+ *   o8_add_squares         onto O8_WIDTH doubles
+ *   o8_pack_*, o8_unpack_* a chunk to or from memory; 16-bit elements sit in the high halves
+ *   o8_unpack_f16          where O8_NATIVE_F16 is defined
  *
  * The f64 set has only what rules need. */
 #ifndef O8_LANES_LANES_H

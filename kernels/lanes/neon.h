@@ -56,7 +56,8 @@ O8_FN void o8_unpack_f16(o8_f *lanes, const void *bytes) {
 }
 
 O8_FN void o8_pack_u8(void *bytes, const o8_u *lanes) {
-    vst1_u8((uint8_t *)bytes, vmovn_u16(vuzp1q_u16((uint16x8_t)lanes[0], (uint16x8_t)lanes[1])));
+    uint16x8_t halves = vqmovun_high_s32(vqmovun_s32((int32x4_t)lanes[0]), (int32x4_t)lanes[1]);
+    vst1_u8((uint8_t *)bytes, vmovn_u16(halves));
 }
 
 O8_FN void o8_pack_high16(void *bytes, const o8_u *lanes) {

@@ -24,8 +24,6 @@ O8_FN uint32_t o8_team_max(uint32_t value) { return o8_computed_here(value); }
 O8_FN uint32_t o8_team_min(uint32_t value) { return o8_computed_here(value); }
 O8_FN double o8_team_shift_down(double value, int distance) { return distance ? 0 : value; }
 
-O8_FN void o8_assume_global(const void *address) { (void)address; }
-
 // NOLINTNEXTLINE(readability-non-const-parameter): the builtin writes through it
 O8_FN void o8_atomic_add(uint64_t *counter, uint64_t amount) {
     __atomic_fetch_add(counter, amount, __ATOMIC_RELAXED);
@@ -54,17 +52,24 @@ O8_FN bool o8_is_whole(o8_place place) {
     return O8_CHUNK == 1 || place.regular || O8_LIKELY(place.left >= O8_CHUNK);
 }
 
+O8_FN void o8_prefetch(const void *address, int bytes_ahead) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): the address may lie past the array
+    __builtin_prefetch((const void *)((uintptr_t)address + (uintptr_t)bytes_ahead));
+}
+
 O8_FN const void *o8_fetch(o8_staging *staging, const void *array, int width, o8_place place) {
     const char *source = (const char *)array + place.at * width;
-    uintptr_t ahead = (uintptr_t)source + (uintptr_t)O8_PREFETCH_ELEMENTS * (uintptr_t)width;
-    // NOLINTBEGIN(performance-no-int-to-ptr): the address may lie past the array
     O8_UNROLL
     for (int line = 0; line < 4 * O8_CHUNK; line += 64)
-        if (line < width * O8_CHUNK) __builtin_prefetch((const void *)(ahead + (uintptr_t)line));
-    // NOLINTEND(performance-no-int-to-ptr)
+        if (line < width * O8_CHUNK) o8_prefetch(source, O8_PREFETCH_ELEMENTS * width + line);
     if (o8_is_whole(place)) return source;
     o8_copy_in(staging->padded, O8_CHUNK * width, source, place.left * width);
     return staging->padded;
+}
+
+O8_FN const uint32_t *o8_fetch_scales(const uint32_t *scales) {
+    o8_prefetch(scales, 128);
+    return scales;
 }
 
 O8_FN void *o8_target(o8_staging *staging, void *array, int width, o8_place place) {

@@ -19,6 +19,7 @@ O8_FN o8_u o8_bits(o8_f x) { return (o8_u)x; }
 O8_FN o8_f o8_from_bits(o8_u x) { return (o8_f)x; }
 O8_FN o8_f o8_to_float(o8_u x) { return __builtin_convertvector((o8_i)x, o8_f); }
 O8_FN o8_u o8_truncate(o8_f x) { return (o8_u) __builtin_convertvector(x, o8_i); }
+O8_FN o8_u o8_to_byte(o8_f x) { return o8_truncate(x); } /* packing saturates */
 O8_FN o8_u o8_add_low16(o8_u a, o8_u b) { return (o8_u)((o8_halves)a + (o8_halves)b); }
 
 O8_FN o8_u o8_iota(void) {

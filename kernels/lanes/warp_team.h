@@ -90,6 +90,11 @@ O8_FN const void *o8_fetch(o8_staging *staging, const void *array, int width, o8
     return staging->word;
 }
 
+O8_FN const uint32_t *o8_fetch_scales(const uint32_t *scales) {
+    o8_assume_global(scales);
+    return scales;
+}
+
 O8_FN void *o8_target(o8_staging *staging, void *array, int width, o8_place place) {
     (void)array, (void)width, (void)place;
     return staging->word;

@@ -4,12 +4,12 @@
 
 #include "kernels/phases/operands.h"
 
-/* True if every element is usable. False also for some chunks that merely come close. */
+/* True if every element is usable, with a square too small to carry any finite sum to infinity. */
 O8_FN bool o8_is_tame(const o8_element *elements) {
     o8_f squares = elements[0].grad * elements[0].grad;
     O8_EACH_VECTOR (i)
         if (i > 0) squares = squares + elements[i].grad * elements[i].grad;
-    return o8_count(o8_less(squares, o8_splat(0x1p127F))) == O8_WIDTH;
+    return o8_count(o8_less(squares, o8_splat(0x1p100F))) == O8_WIDTH;
 }
 
 /* Returns how many elements were left out. */

@@ -23,11 +23,14 @@ O8_FN void o8_advance(const o8_rule_spec *spec, o8_element *element, const o8_f 
     element->weight = element->weight - change;
 }
 
-/* Leaves the unusable lanes as they were. Returns the usable ones. */
+/* Leaves the unusable lanes as they were, and keeps sums of huge squares finite. Returns the usable
+ * lanes. */
 O8_FN o8_mask o8_advance_usable(const o8_rule_spec *spec, o8_element *element, const o8_f *k) {
     o8_mask usable = o8_is_usable(element);
     o8_element before = *element;
     o8_advance(spec, element, k);
+    O8_EACH_STATE(spec->states, if (o8_holds_squares(spec->kind[s])) element->state[s] =
+                                    o8_saturate(element->state[s]));
     element->weight = o8_select(usable, element->weight, before.weight);
     O8_EACH_STATE(spec->states,
                   element->state[s] = o8_select(usable, element->state[s], before.state[s]));

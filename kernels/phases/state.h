@@ -13,8 +13,9 @@ O8_FN o8_block_scales o8_load_scales(const o8_blocks *state, const o8_formats *f
                                      int64_t block) {
     o8_block_scales scales = O8_ZERO;
     int words = o8_scale_words(formats);
-    if (words) o8_assume_global(state->scales);
-    O8_EACH_STATE(words, scales.word[s] = state->scales[block * words + s]);
+    if (!words) return scales;
+    const uint32_t *stored = o8_fetch_scales(state->scales + block * words);
+    O8_EACH_STATE(words, scales.word[s] = stored[s]);
     return scales;
 }
 
@@ -51,7 +52,7 @@ O8_FN void o8_load_state(o8_f value[O8_PACK][O8_MAX_STATES], const o8_blocks *st
 
 /* A block's new numbers, which wait here until its scales are known. */
 typedef struct o8_pending {
-    o8_f number[O8_OWN_CHUNKS][O8_MAX_STATES][O8_PACK];
+    o8_u number[O8_OWN_CHUNKS][O8_MAX_STATES][O8_PACK];
 } o8_pending;
 
 typedef struct o8_extents {
@@ -77,11 +78,9 @@ O8_FN void o8_hand_in(o8_pending *pending, o8_extents *extents, const o8_blocks 
         O8_EACH_STATE(formats->count, o8_store_plain(state->values[s], place, number, s));
         return;
     }
-    O8_EACH_VECTOR (i) {
-        O8_EACH_STATE(formats->count,
-                      o8_extend(&extents->state[s], formats->state[s], number[i][s]));
-        O8_EACH_STATE(formats->count, pending->number[chunk][s][i] = number[i][s]);
-    }
+    O8_EACH_VECTOR (i)
+        O8_EACH_STATE(formats->count, pending->number[chunk][s][i] = o8_extend(
+                                          &extents->state[s], formats->state[s], number[i][s]));
 }
 
 typedef struct o8_block_bounds {
@@ -136,7 +135,7 @@ typedef struct o8_dithering {
     int64_t first_index;
 } o8_dithering;
 
-O8_FN void o8_store_codes(void *array, o8_format format, o8_place place, const o8_f *number,
+O8_FN void o8_store_codes(void *array, o8_format format, o8_place place, const o8_u *number,
                           o8_encoder encoder, o8_dither *dither) {
     o8_u code[O8_PACK];
     O8_EACH_VECTOR (i) {

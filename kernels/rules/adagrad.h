@@ -20,7 +20,7 @@ O8_HOOK_FN o8_f o8_adagrad_update(o8_element *element, const o8_f *k, unsigned w
     (void)with;
     o8_f *sum = &element->state[0];
     /* Fresh state is zero and the sum only grows, so a lower bound serves as its first value. */
-    *sum = o8_saturate(o8_fma(element->grad, element->grad, o8_max(*sum, k[O8_ADAGRAD_INITIAL])));
+    *sum = o8_max(*sum, k[O8_ADAGRAD_INITIAL]) + element->grad * element->grad;
     return o8_over_root(element->grad, *sum, k);
 }
 

@@ -40,7 +40,7 @@ O8_HOOK_FN o8_f o8_adam_update(o8_element *element, const o8_f *k, unsigned with
     o8_f *m = &element->state[1];
     o8_f *v = with & O8_HAS_AMSGRAD ? &element->state[2] : divisor;
     *m = o8_average(*m, element->grad, k + O8_ADAM_BETA1);
-    *v = o8_average_square(*v, element->grad, k + O8_ADAM_BETA2);
+    *v = o8_average(*v, element->grad * element->grad, k + O8_ADAM_BETA2);
     if (with & O8_HAS_AMSGRAD) *divisor = o8_max(*divisor, *v);
     return o8_over_root(*m, *divisor, k);
 }

@@ -29,10 +29,11 @@ O8_HOOK_FN o8_f o8_rmsprop_update(o8_element *element, const o8_f *k, unsigned w
     if (with & O8_HAS_CENTERED) {
         /* The variance itself is kept: a difference of two rounded averages can go negative. */
         o8_f *mean = &element->state[1];
-        *v = o8_average_square(*v, element->grad - *mean, k + O8_RMSPROP_VARIANCE);
+        o8_f deviation = element->grad - *mean; /* may be huge where the gradient is not */
+        *v = o8_saturate(o8_average(*v, deviation * deviation, k + O8_RMSPROP_VARIANCE));
         *mean = o8_average(*mean, element->grad, k + O8_RMSPROP_ALPHA);
     } else {
-        *v = o8_average_square(*v, element->grad, k + O8_RMSPROP_ALPHA);
+        *v = o8_average(*v, element->grad * element->grad, k + O8_RMSPROP_ALPHA);
     }
     o8_f direction = o8_over_root(element->grad, *v, k);
     if (!(with & O8_HAS_MOMENTUM)) return direction;

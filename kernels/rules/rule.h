@@ -98,10 +98,6 @@ O8_FN o8_f o8_average(o8_f average, o8_f x, const o8_f *k) {
 
 O8_FN o8_f o8_saturate(o8_f squares) { return o8_min(squares, o8_splat(O8_REAL_MAX)); }
 
-O8_FN o8_f o8_average_square(o8_f average, o8_f x, const o8_f *k) {
-    return o8_saturate(o8_average(average, x * x, k));
-}
-
 O8_FN o8_f o8_over_root(o8_f x, o8_f squares, const o8_f *k) {
     return x / (o8_sqrt(squares) + k[O8_EPS]);
 }
