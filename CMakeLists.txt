@@ -6,6 +6,7 @@ set_property(CACHE O8_CUDA PROPERTY STRINGS AUTO ON OFF EMULATED)
 option(O8_BUILD_TESTS "Build the test suites" OFF)
 option(O8_BUILD_BENCH "Build the benchmark" OFF)
 option(O8_BUILD_EXAMPLES "Build the examples" OFF)
+option(O8_BUILD_TOOLS "Build the optim8 command" ${PROJECT_IS_TOP_LEVEL})
 option(O8_WERROR "Treat warnings as errors" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
@@ -19,8 +20,12 @@ add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:-Wall;-Wextra;-Wshadow>"
                     "$<$<AND:$<COMPILE_LANGUAGE:C,CXX>,$<BOOL:${O8_WERROR}>>:-Werror>")
 
 include(cmake/library.cmake)
+include(cmake/checkpoint.cmake)
 include(cmake/cuda.cmake)
 
+if(O8_BUILD_TOOLS)
+  add_subdirectory(tools)
+endif()
 if(O8_BUILD_TESTS)
   enable_testing()
   add_subdirectory(tests)

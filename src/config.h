@@ -2,7 +2,10 @@
 #ifndef O8_SRC_CONFIG_H
 #define O8_SRC_CONFIG_H
 
-#include <optim8/optim8.h>
+#include "src/fields.h"
+
+/* All but the device, the pointers and the callback. */
+extern const o8_fields o8_config_fields;
 
 /* Checks `config`, which may be NULL, and copies it with what it implies spelled out. The device is
  * left to o8_open(). */

@@ -15,6 +15,7 @@ O8_PRINTF(1) void o8_prefix_error(const char *format, ...);
 /* Macros, so that compilers and analysers see which status results. */
 #define O8_FAIL(status, ...) (o8_set_error(__VA_ARGS__), (status))
 #define O8_REFUSE(...) O8_FAIL(O8_INVALID_ARGUMENT, __VA_ARGS__)
+#define O8_NO_MEMORY O8_FAIL(O8_OUT_OF_MEMORY, "out of memory")
 
 #define O8_TRY(call)                                                                               \
     do {                                                                                           \

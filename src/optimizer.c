@@ -8,8 +8,6 @@
 
 #include <stdlib.h>
 
-#define OUT_OF_MEMORY O8_FAIL(O8_OUT_OF_MEMORY, "out of memory")
-
 static size_t doubled(size_t capacity) { return capacity ? 2 * capacity : 4; }
 
 /* Doubles, so that adding n tensors takes O(n). */
@@ -19,7 +17,7 @@ static o8_status reserve_workspace(o8_session *session, o8_workspace *workspace,
     o8_size_workspace(&needed, count, tiles);
     if (workspace->host.bytes < needed.host.bytes) {
         void *larger = malloc(2 * needed.host.bytes);
-        if (!larger) return OUT_OF_MEMORY;
+        if (!larger) return O8_NO_MEMORY;
         free(workspace->host.data);
         workspace->host = (o8_buffer){larger, 2 * needed.host.bytes};
     }
@@ -54,7 +52,7 @@ o8_status o8_optimizer_create(o8_optimizer **optimizer, const o8_options *option
     o8_config resolved;
     O8_TRY(o8_resolve_config(config, &resolved));
     o8_optimizer *created = calloc(1, sizeof *created);
-    if (!created) return OUT_OF_MEMORY;
+    if (!created) return O8_NO_MEMORY;
     created->config = config ? *config : resolved;
     o8_status status = set_up(created, options);
     if (status == O8_OK)
@@ -91,7 +89,7 @@ o8_status o8_optimizer_add_group(o8_optimizer *optimizer, const o8_options *opti
     if (optimizer->group_count == optimizer->group_capacity) {
         size_t capacity = doubled(optimizer->group_capacity);
         o8_options *groups = realloc(optimizer->groups, capacity * sizeof *groups);
-        if (!groups) return OUT_OF_MEMORY;
+        if (!groups) return O8_NO_MEMORY;
         optimizer->groups = groups;
         optimizer->group_capacity = capacity;
     }
@@ -106,12 +104,22 @@ static o8_status reserve_entry(o8_optimizer *optimizer) {
     if (optimizer->count < optimizer->capacity) return O8_OK;
     size_t capacity = doubled(optimizer->capacity);
     o8_entry *entries = realloc(optimizer->entries, capacity * sizeof *entries);
-    if (!entries) return OUT_OF_MEMORY;
+    if (!entries) return O8_NO_MEMORY;
     optimizer->entries = entries;
     o8_param *params = realloc(optimizer->params, capacity * sizeof *params);
-    if (!params) return OUT_OF_MEMORY;
+    if (!params) return O8_NO_MEMORY;
     optimizer->params = params;
     optimizer->capacity = capacity;
+    return O8_OK;
+}
+
+/* With room for a history, so that a checkpoint that brings only that does not move the state. */
+o8_status o8_allocate_state(o8_session *session, o8_entry *entry) {
+    void *memory = NULL;
+    size_t room = entry->state.total_bytes - entry->state.history.bytes + sizeof(o8_history);
+    O8_TRY(session->backend->allocate(session, &memory, room));
+    entry->memory = memory;
+    entry->room = room;
     return O8_OK;
 }
 
@@ -121,10 +129,10 @@ static o8_status add_entry(o8_session *session, o8_optimizer *optimizer, o8_entr
     O8_TRY(o8_check_tensor_pointers(&entry.tensor, options));
     O8_TRY(o8_check_tensor_reach(session, &entry.tensor));
     O8_TRY(o8_check_reach(session, "options.lr_pointer", options->lr_pointer));
-    O8_TRY(session->backend->allocate(session, &entry.memory, entry.state.total_bytes));
+    O8_TRY(o8_allocate_state(session, &entry));
     char *name = entry.tensor.name ? strdup(entry.tensor.name) : NULL;
     o8_status status =
-        entry.tensor.name && !name ? OUT_OF_MEMORY : o8_state_bind(&entry.state, entry.memory);
+        entry.tensor.name && !name ? O8_NO_MEMORY : o8_state_bind(&entry.state, entry.memory);
     if (status == O8_OK)
         status = reserve_workspace(session, &optimizer->workspace, optimizer->count + 1, tiles);
     if (status == O8_OK) status = reserve_entry(optimizer);
@@ -155,7 +163,7 @@ o8_status o8_optimizer_add_tensor(o8_optimizer *optimizer, size_t group, const o
 }
 
 o8_status o8_optimizer_step(o8_optimizer *optimizer, void *stream) {
-    O8_REQUIRE(optimizer);
+    O8_TRY(o8_check_whole(optimizer));
     for (size_t i = 0; i < optimizer->count; i++) optimizer->params[i] = o8_param_at(optimizer, i);
     return o8_step(&optimizer->config, optimizer->params, optimizer->count, optimizer->step_state,
                    &optimizer->workspace, stream);

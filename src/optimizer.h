@@ -8,6 +8,7 @@ typedef struct o8_entry {
     o8_tensor tensor; /* its name is the handle's own copy */
     o8_state state;
     void *memory; /* that the state is bound to */
+    size_t room;  /* its size */
     size_t group;
 } o8_entry;
 
@@ -24,8 +25,11 @@ struct o8_optimizer {
 
     o8_workspace workspace;
     int64_t tiles;
+
+    bool half_loaded; /* a load failed after it had begun to write */
 };
 
+o8_status o8_check_whole(const o8_optimizer *optimizer);
 o8_status o8_check_group(const o8_optimizer *optimizer, size_t group);
 o8_status o8_check_index(const o8_optimizer *optimizer, size_t index);
 
@@ -33,6 +37,9 @@ static inline o8_param o8_param_at(const o8_optimizer *optimizer, size_t index) 
     const o8_entry *entry = &optimizer->entries[index];
     return (o8_param){&entry->tensor, &optimizer->groups[entry->group], &entry->state};
 }
+
+/* Sets `memory` and `room` for the entry's state. */
+o8_status o8_allocate_state(o8_session *session, o8_entry *entry);
 
 /* Makes the step state show the first loss scale of `config`. */
 o8_status o8_restart_loss_scale(o8_session *session, o8_step_state *step_state,

@@ -5,6 +5,12 @@
 #include "src/state.h"
 #include "src/tensor.h"
 
+o8_status o8_check_whole(const o8_optimizer *optimizer) {
+    O8_REQUIRE(optimizer);
+    if (!optimizer->half_loaded) return O8_OK;
+    return O8_REFUSE("the optimizer's state is incomplete since a load broke off; load again");
+}
+
 o8_status o8_check_group(const o8_optimizer *optimizer, size_t group) {
     O8_REQUIRE(optimizer);
     if (group < optimizer->group_count) return O8_OK;

@@ -1,11 +1,11 @@
 #include "src/options.h"
 #include "kernels/rules/table.h"
 #include "src/error.h"
-#include "src/fields.h"
 
-static const o8_range percentile = {0, 100, "from 0 to 100"};
-static const o8_range codec = {O8_CODEC_ADAPTIVE, O8_CODEC_DYNAMIC, "an o8_codec"};
-static const o8_range rounding = {O8_ROUND_STOCHASTIC, O8_ROUND_MASTER, "an o8_rounding"};
+static const o8_range percentile = {0, 100, "from 0 to 100", NULL};
+static const char *const rounding_names[] = {"stochastic", "nearest", "residual8", "residual16",
+                                             "master"};
+static const o8_range rounding = {0, O8_ROUND_MASTER, "an o8_rounding", rounding_names};
 
 #define FIELD(member, range, needs) O8_FIELD(o8_options, member, range, needs)
 static const o8_field fields[] = {
@@ -30,10 +30,12 @@ static const o8_field fields[] = {
     FIELD(beta3_warmup, o8_amount, O8_HAS_SLOW_AVERAGE),
     FIELD(trust_coefficient, o8_positive, O8_HAS_TRUST),
     FIELD(percentile_clipping, percentile, 0),
+    FIELD(state_bits, o8_widths, 0),
     FIELD(min_8bit_size, o8_amount, 0),
-    FIELD(codec, codec, 0),
+    FIELD(codec, o8_codecs, 0),
     FIELD(rounding, rounding, 0),
 };
+const o8_fields o8_option_fields = O8_FIELDS(fields);
 
 /* `with` is matched only in the flags that the rule has. */
 static bool find_variant(o8_rule rule, unsigned with, o8_variant *variant) {
@@ -51,6 +53,11 @@ const char *o8_rule_name(o8_rule rule) {
     o8_variant variant;
     if (rule == O8_ADAM) return "adam";
     return find_variant(rule, 0, &variant) ? variant.spec.name : NULL;
+}
+
+unsigned o8_rule_has(o8_rule rule) {
+    o8_variant variant;
+    return find_variant(rule, 0, &variant) ? variant.spec.has : 0;
 }
 
 void o8_options_init(o8_options *options, size_t struct_size, o8_rule rule) {
@@ -83,7 +90,7 @@ o8_status o8_check_options(const o8_options *options, o8_variant *variant) {
     O8_REQUIRE_STRUCT(options, o8_default_options);
     if (!find_variant(options->rule, 0, variant))
         return O8_REFUSE("options.rule is %d, which is no rule", (int)options->rule);
-    for (const o8_field *field = fields; field < fields + sizeof fields / sizeof *fields; field++) {
+    for (const o8_field *field = fields; field < o8_option_fields.end; field++) {
         if (!(field->needs & ~variant->spec.has))
             O8_TRY(o8_check_field(field, options, "options"));
         else if (o8_field_value(field, options) != 0)

@@ -153,6 +153,9 @@ static inline o8_options o8_default_options(o8_rule rule) {
 /* "adamw", "stable_adamw" and so on; NULL for a value that is no rule. */
 O8_API const char *o8_rule_name(o8_rule rule);
 
+/* "adaptive" or "dynamic"; NULL for a value that is no codec. */
+O8_API const char *o8_codec_name(o8_codec codec);
+
 /* ---- Settings of a whole step ------------------------------------------------------------- */
 
 /* Replaces `sums`, `count` doubles in device memory, by their sums over all ranks, in order on
@@ -205,6 +208,9 @@ typedef struct o8_step_state {
 /* ---- Tensors ------------------------------------------------------------------------------ */
 
 typedef enum o8_dtype { O8_F32, O8_BF16, O8_F16, O8_F64 } o8_dtype;
+
+/* "f32", "bf16" and so on; NULL for a value that is no dtype. */
+O8_API const char *o8_dtype_name(o8_dtype dtype);
 
 /* From o8_make_tensor(). Dense device memory, aligned to its element, with weight, gradient and
  * master in one element order. `rows` is the first dimension and `row_length` the product of the
@@ -421,6 +427,34 @@ static inline o8_load_options o8_default_load_options(void) {
  * for the device, and outdates views. docs/checkpoints.md says when captured graphs stay valid. */
 O8_API o8_status o8_optimizer_load(o8_optimizer *optimizer, const char *path,
                                    const o8_load_options *options, void *stream);
+
+/* A checkpoint file, opened to look at without an optimizer. */
+typedef struct o8_checkpoint o8_checkpoint;
+
+/* Reads and verifies the header, and checks the file's length. */
+O8_API o8_status o8_checkpoint_open(o8_checkpoint **checkpoint, const char *path);
+
+/* Takes NULL. */
+O8_API void o8_checkpoint_close(o8_checkpoint *checkpoint);
+
+/* Reads the rest of the file, and makes all the checks of it that a load would. */
+O8_API o8_status o8_checkpoint_verify(const o8_checkpoint *checkpoint);
+
+/* Its pointers, like those from o8_checkpoint_param(), are valid until the checkpoint is closed. */
+typedef struct o8_checkpoint_summary {
+    int format_version;
+    uint64_t file_bytes;
+    size_t group_count, tensor_count;
+    const o8_config *config;
+    const o8_step_state *step;
+} o8_checkpoint_summary;
+
+O8_API o8_status o8_checkpoint_summarize(const o8_checkpoint *checkpoint,
+                                         o8_checkpoint_summary *summary);
+
+/* Describes a saved tensor. Its pointers to weights, gradients and state are all NULL. */
+O8_API o8_status o8_checkpoint_param(const o8_checkpoint *checkpoint, size_t index, o8_param *param,
+                                     o8_state_header *header);
 
 /* ---- Blockwise quantization on its own ---------------------------------------------------- */
 

@@ -1,0 +1,120 @@
+/* Where each array lies in the file, and its entry in the safetensors header. The records fix both,
+ * so a reader works them out as the writer did and takes no offset or shape on trust. */
+#include "src/checkpoint/checkpoint.h"
+
+#define MOST_DATA_BYTES ((uint64_t)1 << 62)
+
+const o8_buffer *o8_part_buffer(const o8_state *state, o8_part part) {
+    switch (part) {
+    case O8_PART_SCALES: return &state->scales;
+    case O8_PART_RESIDUAL: return &state->residual;
+    case O8_PART_HISTORY: return &state->history;
+    default: return &state->values[part];
+    }
+}
+
+const char *o8_part_name(const o8_record *record, o8_part part) {
+    switch (part) {
+    case O8_PART_SCALES: return "scales";
+    case O8_PART_RESIDUAL: return "residual";
+    case O8_PART_HISTORY: return "history";
+    default: return record->state.names[part];
+    }
+}
+
+/* Bytes in an element, and 0 for an empty part. */
+static size_t width_of(const o8_record *record, o8_part part) {
+    size_t bytes = o8_part_buffer(&record->state, part)->bytes;
+    if (bytes == 0) return 0;
+    if (part == O8_PART_HISTORY) return 1;
+    return part == O8_PART_SCALES ? sizeof(uint32_t) : bytes / (size_t)o8_size_of(&record->tensor);
+}
+
+o8_status o8_lay_out_arrays(o8_checkpoint *checkpoint) {
+    const o8_record *end = checkpoint->records + checkpoint->count;
+    size_t count = 0;
+    for (const o8_record *record = checkpoint->records; record < end; record++)
+        for (o8_part part = 0; part < O8_PART_COUNT; part++) count += width_of(record, part) > 0;
+    checkpoint->arrays = o8_new_array(count, sizeof *checkpoint->arrays);
+    checkpoint->checksums = o8_new_array(count, sizeof *checkpoint->checksums);
+    if (!checkpoint->arrays || !checkpoint->checksums) return O8_NO_MEMORY;
+
+    /* Widest first: safetensors allows no gaps, and readers that map the file need alignment. */
+    uint64_t offset = count * sizeof *checkpoint->checksums;
+    for (size_t width = 8; width > 0; width /= 2)
+        for (o8_record *record = checkpoint->records; record < end; record++)
+            for (o8_part part = 0; part < O8_PART_COUNT; part++) {
+                if (width_of(record, part) != width) continue;
+                checkpoint->arrays[checkpoint->array_count++] = (o8_array){record, part};
+                record->offsets[part] = offset;
+                offset += o8_part_buffer(&record->state, part)->bytes;
+                if (offset > MOST_DATA_BYTES) return O8_REFUSE("the state is over 2^62 bytes");
+            }
+    checkpoint->data_bytes = offset;
+    return O8_OK;
+}
+
+static json_t *shape_of(const o8_record *record, o8_part part) {
+    const o8_state *state = &record->state;
+    if (part == O8_PART_HISTORY) return json_pack("[I]", (json_int_t)state->history.bytes);
+    if (part == O8_PART_SCALES)
+        return json_pack("[IIi]", (json_int_t)state->rows,
+                         (json_int_t)o8_block_count(1, state->row_length),
+                         o8_scale_words(&record->formats));
+    return json_pack("[II]", (json_int_t)record->tensor.rows,
+                     (json_int_t)record->tensor.row_length);
+}
+
+static const char *dtype_of(const o8_record *record, o8_part part) {
+    switch (width_of(record, part)) {
+    case 1: return "U8";
+    case 2: return "U16";
+    case 4: return part == O8_PART_SCALES ? "U32" : "F32";
+    default: return "F64";
+    }
+}
+
+static json_t *make_entry(const char *dtype, json_t *shape, uint64_t offset, size_t bytes) {
+    json_int_t begin = (json_int_t)offset;
+    return json_pack("{s:s,s:o,s:[II]}", "dtype", dtype, "shape", shape, "data_offsets", begin,
+                     begin + (json_int_t)bytes);
+}
+
+/* Entry 0 is that of the checksums, and the arrays' follow. NULL without memory. */
+static json_t *entry_at(const o8_checkpoint *checkpoint, size_t number, o8_key *key) {
+    if (number == 0) {
+        *key = (o8_key){"checksums"};
+        return make_entry("U64", json_pack("[I]", (json_int_t)checkpoint->array_count), 0,
+                          checkpoint->array_count * sizeof *checkpoint->checksums);
+    }
+    const o8_array *array = &checkpoint->arrays[number - 1];
+    const o8_record *record = array->record;
+    *key = o8_key_of(record, o8_part_name(record, array->part));
+    return make_entry(dtype_of(record, array->part), shape_of(record, array->part),
+                      record->offsets[array->part],
+                      o8_part_buffer(&record->state, array->part)->bytes);
+}
+
+o8_status o8_write_entries(const o8_checkpoint *checkpoint, json_t *header) {
+    for (size_t number = 0; number <= checkpoint->array_count; number++) {
+        o8_key key;
+        json_t *entry = entry_at(checkpoint, number, &key);
+        if (json_object_set_new(header, key.text, entry)) return O8_NO_MEMORY;
+    }
+    return O8_OK;
+}
+
+o8_status o8_check_entries(const o8_checkpoint *checkpoint, const json_t *header) {
+    for (size_t number = 0; number <= checkpoint->array_count; number++) {
+        o8_key key;
+        json_t *entry = entry_at(checkpoint, number, &key);
+        if (!entry) return O8_NO_MEMORY;
+        bool agrees = json_equal(entry, json_object_get(header, key.text));
+        json_decref(entry);
+        if (!agrees)
+            return O8_REFUSE("the entry \"%.255s\" is missing, or contradicts the manifest",
+                             key.text);
+    }
+    if (json_object_size(header) == checkpoint->array_count + 2) return O8_OK;
+    return O8_REFUSE("the header has entries that the manifest does not account for");
+}

@@ -1,0 +1,165 @@
+/* Loading reads the file twice: to verify it, and then into the state's own memory, so that it
+ * needs no second copy. All that can be refused or run out comes before the first change. */
+#include "src/checkpoint/match.h"
+#include "src/checkpoint/reencode.h"
+#include "src/checkpoint/transfer.h"
+
+#include <stdlib.h>
+
+typedef struct loader {
+    o8_optimizer *optimizer;
+    o8_session session;
+    o8_checkpoint *saved;
+    o8_match match;
+    o8_entry *entries; /* the handle's next; after the swap, its last */
+    void *staging;
+    o8_reencoder reencoder;
+} loader;
+
+void o8_load_options_init(o8_load_options *options, size_t struct_size) {
+    if (!options || struct_size < sizeof struct_size) return;
+    memset(options, 0, struct_size);
+    options->struct_size = struct_size;
+}
+
+static o8_record *source_of(const loader *self, size_t index) {
+    return &self->saved->records[self->match.sources[index]];
+}
+
+static o8_status reencode_all(loader *self, bool is_trial) {
+    o8_reencoder *reencoder = &self->reencoder;
+    reencoder->digest = 0;
+    for (size_t i = 0; i < self->optimizer->count; i++) {
+        o8_record *target = &self->match.records[i];
+        if (!o8_needs_reencoding(source_of(self, i), target)) continue;
+        if (!reencoder->scratch) reencoder->scratch = o8_new_scratch();
+        if (!reencoder->scratch) return O8_NO_MEMORY;
+        /* Before the first step it is 0. */
+        if (target->header.ratio_eps < O8_SMALLEST_EPS) target->header.ratio_eps = O8_SMALLEST_EPS;
+        O8_TRY(o8_blame(o8_reencode(reencoder, source_of(self, i), target, is_trial),
+                        &target->tensor, i));
+    }
+    return O8_OK;
+}
+
+/* Damage is reported before a failed trial, which it may have caused. The trial goes first, so that
+ * the verification vouches for what the trial's digest covers. */
+static o8_status verify(loader *self) {
+    self->staging = o8_new_staging(self->saved);
+    if (!self->staging) return O8_NO_MEMORY;
+    o8_status trial = reencode_all(self, true);
+    O8_TRY(o8_transfer(self->saved, O8_PASS_VERIFY, &self->session, self->staging));
+    return trial;
+}
+
+/* State stays where it is, unless it has no room there or would leave half of that unused. */
+static o8_status place_state(loader *self, size_t index) {
+    o8_record *target = &self->match.records[index];
+    o8_entry *entry = &self->entries[index];
+    size_t bytes = target->state.total_bytes;
+    bool stays = bytes <= entry->room && 2 * bytes > entry->state.total_bytes;
+    entry->tensor = target->tensor;
+    entry->state = target->state;
+    entry->group = (size_t)target->group;
+    if (!stays) O8_TRY(o8_allocate_state(&self->session, entry));
+    O8_TRY(o8_state_bind(&entry->state, entry->memory));
+    target->state = entry->state;
+
+    o8_record *source = source_of(self, index);
+    if (!o8_needs_reencoding(source, target)) source->state = entry->state;
+    source->state.residual = entry->state.residual;
+    source->state.history = entry->state.history;
+    return O8_OK;
+}
+
+static o8_status place_all(loader *self) {
+    size_t count = self->optimizer->count;
+    self->entries = o8_new_array(count, sizeof *self->entries);
+    if (!self->entries) return O8_NO_MEMORY;
+    for (size_t i = 0; i < count; i++) self->entries[i] = self->optimizer->entries[i];
+    for (size_t i = 0; i < count; i++) O8_TRY(place_state(self, i));
+    return O8_OK;
+}
+
+static void adopt(loader *self) {
+    o8_optimizer *optimizer = self->optimizer;
+    for (size_t i = 0; i < optimizer->count; i++) {
+        o8_entry last = optimizer->entries[i];
+        optimizer->entries[i] = self->entries[i];
+        self->entries[i] = last;
+    }
+    o8_options *last_groups = optimizer->groups;
+    optimizer->groups = self->match.groups;
+    optimizer->group_count = optimizer->group_capacity = self->saved->group_count;
+    self->match.groups = last_groups;
+
+    o8_config own = optimizer->config, *config = &optimizer->config;
+    *config = self->saved->config;
+    config->device = own.device;
+    config->grad_scale_pointer = own.grad_scale_pointer;
+    config->skip_pointer = own.skip_pointer;
+    config->all_reduce = own.all_reduce;
+    config->all_reduce_context = own.all_reduce_context;
+}
+
+/* Fails only if the disk or the device does, or if the file was written to since it was verified.
+ */
+static o8_status fill(loader *self) {
+    o8_session *session = &self->session;
+    uint64_t verified = self->reencoder.digest;
+    O8_TRY(o8_transfer(self->saved, O8_PASS_READ, session, self->staging));
+    O8_TRY(reencode_all(self, false));
+    if (self->reencoder.digest != verified) return O8_REFUSE("it changed while it was read");
+    for (size_t i = 0; i < self->optimizer->count; i++) {
+        const o8_record *record = &self->match.records[i];
+        O8_TRY(session->backend->copy(session, record->state.header.data, &record->header,
+                                      sizeof record->header));
+    }
+    return session->backend->copy(session, self->optimizer->step_state, &self->saved->step,
+                                  sizeof self->saved->step);
+}
+
+static o8_status take_on(loader *self) {
+    O8_TRY(self->session.backend->wait(&self->session));
+    O8_TRY(verify(self));
+    O8_TRY(place_all(self));
+    adopt(self);
+    self->optimizer->half_loaded = true;
+    O8_TRY(fill(self));
+    self->optimizer->half_loaded = false;
+    return O8_OK;
+}
+
+static void release_unused_state(loader *self) {
+    for (size_t i = 0; self->entries && i < self->optimizer->count; i++)
+        if (self->entries[i].memory != self->optimizer->entries[i].memory)
+            self->session.backend->release(&self->session, self->entries[i].memory);
+}
+
+static o8_status load(loader *self, bool convert, void *stream) {
+    const char *path = self->saved->path;
+    O8_TRY(o8_blame_file(o8_match_checkpoint(&self->match, self->optimizer, self->saved, convert),
+                         path));
+    O8_TRY(o8_open(&self->session, self->optimizer->config.device, stream));
+    self->reencoder = (o8_reencoder){.saved = self->saved, .device = &self->session};
+    o8_status status = take_on(self);
+    release_unused_state(self);
+    status = o8_close(&self->session, status);
+    if (self->optimizer->half_loaded) o8_prefix_error("the optimizer's state is left incomplete");
+    return o8_blame_contents(status, path);
+}
+
+o8_status o8_optimizer_load(o8_optimizer *optimizer, const char *path,
+                            const o8_load_options *options, void *stream) {
+    O8_REQUIRE(optimizer);
+    if (options) O8_REQUIRE_STRUCT(options, o8_default_load_options);
+    loader self = {.optimizer = optimizer};
+    O8_TRY(o8_checkpoint_open(&self.saved, path));
+    o8_status status = load(&self, options && options->convert, stream);
+    free(self.entries);
+    free(self.reencoder.scratch);
+    free(self.staging);
+    o8_clear_match(&self.match);
+    o8_checkpoint_close(self.saved);
+    return status;
+}

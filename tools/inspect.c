@@ -1,0 +1,91 @@
+#include "inspect.h"
+#include "text.h"
+
+#include <inttypes.h>
+#include <optim8/optim8.h>
+#include <stdlib.h>
+
+#define ROW_START "%-14s %-5s %-12s %-15s "
+
+typedef struct totals {
+    uint64_t bytes, wide_bytes;
+} totals;
+
+static uint64_t bytes_of(const o8_state *state) {
+    uint64_t bytes = state->scales.bytes + state->residual.bytes + state->history.bytes;
+    for (int s = 0; s < state->count; s++) bytes += state->values[s].bytes;
+    return bytes;
+}
+
+/* What the same state would take at 32 bits. */
+static uint64_t wide_bytes_of(const o8_state *state) {
+    if (state->bits != 8) return bytes_of(state);
+    return (uint64_t)(state->rows * state->row_length * state->count) * sizeof(float) +
+           state->residual.bytes + state->history.bytes;
+}
+
+static void print_tensor(const o8_param *param, int64_t step) {
+    const o8_tensor *tensor = param->tensor;
+    const o8_state *state = param->state;
+    char shape[48], storage[32] = "none";
+    snprintf(shape, sizeof shape, "%" PRId64 "x%" PRId64, tensor->rows, tensor->row_length);
+    if (state->count > 0)
+        snprintf(storage, sizeof storage, "%d-bit %s", state->bits,
+                 state->bits == 8 ? o8_codec_name(state->codec) : "");
+    printf(ROW_START "%10" PRId64 " %13" PRIu64 "  ", shape, o8_dtype_name(tensor->dtype),
+           o8_rule_name(param->options->rule), storage, step, bytes_of(state));
+    print_text(stdout, tensor->name ? tensor->name : "(unnamed)");
+    if (tensor->global_rows)
+        printf(" (from row %" PRId64 " of %" PRId64 ")", tensor->first_row, tensor->global_rows);
+    putchar('\n');
+}
+
+static void print_summary(const o8_checkpoint_summary *summary, totals sum) {
+    printf("\nformat version %d, %zu tensors in %zu groups, %" PRIu64 " bytes\n",
+           summary->format_version, summary->tensor_count, summary->group_count,
+           summary->file_bytes);
+    printf("seed %" PRIu64 ", loss scale %g, %" PRId64 " skipped steps, %" PRIu64
+           " non-finite elements\n",
+           summary->config->seed, summary->step->loss_scale, summary->step->skipped_steps,
+           summary->step->nonfinite);
+    printf("state: %" PRIu64 " bytes", sum.bytes);
+    if (sum.wide_bytes > sum.bytes)
+        printf(", %" PRIu64 " saved against 32-bit state (%.2fx smaller)",
+               sum.wide_bytes - sum.bytes, (double)sum.wide_bytes / (double)sum.bytes);
+    putchar('\n');
+}
+
+static o8_status print_and_verify(const o8_checkpoint *checkpoint) {
+    o8_checkpoint_summary summary;
+    o8_status status = o8_checkpoint_summarize(checkpoint, &summary);
+    if (status != O8_OK) return status;
+    totals sum = {0};
+    printf(ROW_START "%10s %13s  %s\n", "shape", "dtype", "rule", "state", "step", "bytes", "name");
+    for (size_t i = 0; i < summary.tensor_count; i++) {
+        o8_param param;
+        o8_state_header header;
+        status = o8_checkpoint_param(checkpoint, i, &param, &header);
+        if (status != O8_OK) return status;
+        print_tensor(&param, header.step);
+        sum.bytes += bytes_of(param.state);
+        sum.wide_bytes += wide_bytes_of(param.state);
+    }
+    print_summary(&summary, sum);
+    fflush(stdout);
+    return o8_checkpoint_verify(checkpoint);
+}
+
+int inspect(const char *path) {
+    o8_checkpoint *checkpoint = NULL;
+    o8_status status = o8_checkpoint_open(&checkpoint, path);
+    if (status == O8_OK) status = print_and_verify(checkpoint);
+    o8_checkpoint_close(checkpoint);
+    if (status == O8_OK) {
+        puts("checksums and contents: OK");
+        return EXIT_SUCCESS;
+    }
+    fputs("optim8: ", stderr);
+    print_text(stderr, o8_last_error());
+    fputc('\n', stderr);
+    return EXIT_FAILURE;
+}
