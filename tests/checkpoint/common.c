@@ -1,0 +1,141 @@
+#include "common.h"
+
+#include <dirent.h>
+#include <fcntl.h>
+#include <ftw.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
+static int remove_entry(const char *path, const struct stat *about, int kind, struct FTW *place) {
+    (void)about, (void)kind, (void)place;
+    return remove(path);
+}
+
+static void remove_folder(void *folder) { nftw(folder, remove_entry, 8, FTW_DEPTH | FTW_PHYS); }
+
+const char *path_in(const char *folder, const char *name) {
+    size_t size = strlen(folder) + strlen(name) + 2;
+    char *path = host_alloc(size);
+    (void)snprintf(path, size, "%s/%s", folder, name);
+    return path;
+}
+
+const char *new_folder(void) {
+    const char *parent = getenv("TMPDIR");
+    char *folder = (char *)path_in(parent ? parent : "/tmp", "o8-test-XXXXXX");
+    REQUIRE(mkdtemp(folder), "cannot create %s", folder);
+    release_later(remove_folder, folder);
+    return folder;
+}
+
+int count_files(const char *folder) {
+    DIR *listing = opendir(folder);
+    REQUIRE(listing, "cannot list %s", folder);
+    int count = -2;
+    while (readdir(listing)) count++;
+    closedir(listing);
+    return count;
+}
+
+blob read_file(const char *path) {
+    struct stat about;
+    int file = open(path, O_RDONLY);
+    REQUIRE(file >= 0 && !fstat(file, &about), "cannot open %s", path);
+    blob contents = {host_alloc((size_t)about.st_size + 1), (size_t)about.st_size};
+    REQUIRE_EQUAL(read(file, contents.bytes, contents.size), contents.size);
+    close(file);
+    return contents;
+}
+
+/* Without O_TRUNC, after which ext4 would flush the file on closing it. */
+void write_file(const char *path, blob contents) {
+    int file = open(path, O_WRONLY | O_CREAT, 0644);
+    REQUIRE(file >= 0 && !ftruncate(file, (off_t)contents.size), "cannot create %s", path);
+    REQUIRE_EQUAL(write(file, contents.bytes, contents.size), contents.size);
+    close(file);
+}
+
+bool file_holds(const char *path, blob contents) {
+    blob actual = read_file(path);
+    return actual.size == contents.size && !memcmp(actual.bytes, contents.bytes, actual.size);
+}
+
+slot *add_named(rig *r, const char *name, o8_options options, o8_tensor tensor) {
+    tensor.name = name;
+    return rig_add(r, options, tensor);
+}
+
+rig *flat_rig(o8_options options, int64_t size, int steps) {
+    rig *r = rig_new(HANDLE);
+    rig_add(r, options, shaped(O8_F32, 1, size));
+    rig_run_noisy(r, &(rng){1}, 1, steps);
+    return r;
+}
+
+rig *small_rig(int steps) {
+    rig *r = rig_new(HANDLE);
+    o8_options narrow = plain_adamw();
+    narrow.min_8bit_size = 0;
+    narrow.rounding = O8_ROUND_RESIDUAL8;
+    narrow.percentile_clipping = 50;
+    add_named(r, "a", narrow, shaped(O8_BF16, 1, 260));
+    add_named(r, "b", plain_adamw(), shaped(O8_F32, 2, 3));
+    add_named(r, NULL, plain_adamw(), shaped(O8_F64, 1, 2));
+    rig_run_noisy(r, &(rng){2}, 1, steps);
+    return r;
+}
+
+const char *saved(const rig *r) {
+    const char *path = path_in(new_folder(), "state.safetensors");
+    REQUIRE_OK(o8_optimizer_save(r->handle, path, r->stream));
+    return path;
+}
+
+void follow_handle(rig *r) {
+    r->config = *o8_optimizer_config(r->handle);
+    for (size_t i = 0; i < r->count; i++) {
+        o8_param param;
+        REQUIRE_OK(o8_optimizer_param(r->handle, i, &param));
+        r->slots[i]->tensor = *param.tensor;
+        r->slots[i]->options = *param.options;
+        r->slots[i]->state = *param.state;
+    }
+}
+
+void load(rig *r, const char *path, bool convert) {
+    o8_load_options options = o8_default_load_options();
+    options.convert = convert;
+    REQUIRE_OK(o8_optimizer_load(r->handle, path, &options, r->stream));
+    follow_handle(r);
+}
+
+static uint64_t fold(uint64_t digest, const void *data, size_t bytes) {
+    return XXH3_64bits_withSeed(data, bytes, digest);
+}
+
+static uint64_t fold_device(uint64_t digest, const rig *r, const void *data, size_t bytes) {
+    void *copy = malloc(bytes + 1);
+    REQUIRE(copy, "out of memory");
+    device_read(r->config.device, copy, data, bytes);
+    digest = fold(digest, copy, bytes);
+    free(copy);
+    return digest;
+}
+
+uint64_t fingerprint(const rig *r) {
+    uint64_t digest = fold(o8_optimizer_group_count(r->handle), o8_optimizer_config(r->handle),
+                           sizeof(o8_config));
+    for (size_t i = 0; i < r->count; i++) {
+        o8_param param;
+        REQUIRE_OK(o8_optimizer_param(r->handle, i, &param));
+        digest = fold(digest, param.tensor, sizeof *param.tensor);
+        digest = fold(digest, param.options, sizeof *param.options);
+        digest = fold(digest, param.state, sizeof *param.state);
+        digest = fold_device(digest, r, param.state->values[0].data, param.state->total_bytes);
+    }
+    return fold_device(digest, r, r->step_state, sizeof *r->step_state);
+}

@@ -1,0 +1,175 @@
+/* The loader's libFuzzer target. An input is a checkpoint file. Unless its eighth byte is set, its
+ * header's length and padding, its size and its checksums are mended first, so that mutations get
+ * past them. With O8_FUZZ_SEEDS=FOLDER, a small checkpoint of each rule is first written there. */
+#include "../support/variants.h"
+#include "forge.h"
+
+#include <jansson.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+enum { MOST_BYTES = 1 << 16, MOST_TENSORS = 16, MOST_ELEMENTS = 1024 };
+
+#define CHECK(condition) ((condition) ? (void)0 : give_up(#condition))
+
+static _Noreturn void give_up(const char *condition) {
+    fprintf(stderr, "%s is false; the last error was: %s\n", condition, o8_last_error());
+    abort();
+}
+
+static struct {
+    double weight[MOST_ELEMENTS], grad[MOST_ELEMENTS];
+    float master[MOST_ELEMENTS];
+} memory[MOST_TENSORS];
+
+static int input_file;
+static char input_path[32];
+static long inputs, opened, loaded;
+
+static o8_status add(o8_optimizer *optimizer, o8_tensor tensor, const o8_options *options) {
+    size_t i = o8_optimizer_tensor_count(optimizer), group = 0;
+    bool is_half = tensor.dtype == O8_BF16 || tensor.dtype == O8_F16;
+    tensor.weight = memory[i].weight;
+    tensor.grad = memory[i].grad;
+    tensor.master = is_half && options->rounding == O8_ROUND_MASTER ? memory[i].master : NULL;
+    memset(&memory[i], 0x3c, sizeof memory[i]);
+    CHECK(o8_optimizer_add_group(optimizer, options, &group) == O8_OK);
+    return o8_optimizer_add_tensor(optimizer, group, &tensor, NULL);
+}
+
+static o8_optimizer *new_optimizer(const o8_options *options) {
+    o8_optimizer *optimizer = NULL;
+    o8_config config = o8_default_config();
+    config.device.threads = 1;
+    CHECK(o8_optimizer_create(&optimizer, options, &config) == O8_OK);
+    return optimizer;
+}
+
+static void write_seeds(const char *folder) {
+    for (int i = 0; i < PATH_COUNT; i++) {
+        o8_options options = variant_options(i);
+        options.min_8bit_size = i % 4 == 3 ? 4096 : 0;
+        options.codec = i % 3 == 2;
+        options.rounding = i % (O8_ROUND_MASTER + 1);
+        options.percentile_clipping = i % 5 ? 100 : 50;
+        o8_optimizer *optimizer = new_optimizer(&options);
+        o8_dtype dtype = i % 7 % (O8_F64 + 1);
+        o8_tensor tensor =
+            o8_make_tensor(i % 2 ? "w" : NULL, NULL, NULL, dtype, 2, i == 1 ? 257 : 9);
+        CHECK(add(optimizer, tensor, &options) == O8_OK);
+        for (int step = 0; step < 3; step++) CHECK(o8_optimizer_step(optimizer, NULL) == O8_OK);
+        char path[PATH_MAX];
+        snprintf(path, sizeof path, "%s/seed-%d", folder, i);
+        CHECK(o8_optimizer_save(optimizer, path, NULL) == O8_OK);
+        o8_optimizer_destroy(optimizer);
+    }
+}
+
+static void print_counts(void) {
+    fprintf(stderr, "%ld inputs: %ld had a sound header, and %ld loaded\n", inputs, opened, loaded);
+    if (inputs > 1000 && loaded <= PATH_COUNT) _exit(EXIT_FAILURE); /* mending has broken */
+}
+
+int LLVMFuzzerInitialize(int *argc, char ***argv) {
+    (void)argc, (void)argv;
+    const char *seeds = getenv("O8_FUZZ_SEEDS");
+    if (seeds) write_seeds(seeds);
+    input_file = memfd_create("input", 0);
+    snprintf(input_path, sizeof input_path, "/proc/self/fd/%d", input_file);
+    return atexit(print_counts);
+}
+
+static size_t stated_data_bytes(json_t *header) {
+    json_int_t most = 0;
+    for (void *at = json_object_iter(header); at; at = json_object_iter_next(header, at)) {
+        const json_t *offsets = json_object_get(json_object_iter_value(at), "data_offsets");
+        json_int_t end = json_integer_value(json_array_get(offsets, 1));
+        if (end > most && end <= MOST_BYTES) most = end;
+    }
+    return (size_t)most;
+}
+
+/* `file` is a copy of the input, with room to grow. Returns its new size. */
+static size_t mend(unsigned char *file, const uint8_t *input, size_t size) {
+    json_error_t error;
+    json_t *header = json_loadb((const char *)input + 8, size - 8, JSON_DISABLE_EOF_CHECK, &error);
+    if (header) {
+        size_t end = 8 + (size_t)error.position, start = end + -end % 8, data = end;
+        while (data < size && data < end + 7 && input[data] == ' ') data++;
+        memset(file + end, ' ', start - end);
+        memcpy(file + start, input + data, size - data);
+        memcpy(file, &(uint64_t){start - 8}, 8);
+        size = start + stated_data_bytes(header);
+    }
+    json_decref(header);
+    forge_checksums(file, size);
+    return size;
+}
+
+/* With the file's tensors, as far as they are small, but stored otherwise. */
+static o8_optimizer *optimizer_for(const o8_checkpoint *checkpoint, size_t choice) {
+    o8_options options = o8_default_options(O8_ADAMW);
+    options.min_8bit_size = choice % 3 ? 0 : INT64_MAX;
+    options.codec = choice % 3 == 2;
+    o8_optimizer *optimizer = new_optimizer(&options);
+    o8_param param;
+    o8_state_header header;
+    for (size_t i = 0; i < MOST_TENSORS && !o8_checkpoint_param(checkpoint, i, &param, &header);
+         i++) {
+        options.rounding = param.options->rounding;
+        if (param.tensor->rows * param.tensor->row_length <= MOST_ELEMENTS)
+            CHECK(add(optimizer, *param.tensor, &options) == O8_OK);
+    }
+    return optimizer;
+}
+
+static void require_fresh(const o8_optimizer *optimizer) {
+    CHECK(o8_optimizer_group_count(optimizer) == 1 + o8_optimizer_tensor_count(optimizer));
+    o8_param param;
+    for (size_t i = 0; o8_optimizer_param(optimizer, i, &param) == O8_OK; i++) {
+        const unsigned char *last = param.state->header.data;
+        const unsigned char *first = last + sizeof(o8_state_header) - param.state->total_bytes;
+        CHECK(param.options->rule == O8_ADAMW);
+        CHECK(*first == 0 && !memcmp(first, first + 1, param.state->total_bytes - 1));
+    }
+}
+
+static void load(const o8_checkpoint *checkpoint, size_t choice) {
+    o8_optimizer *optimizer = optimizer_for(checkpoint, choice);
+    o8_load_options options = o8_default_load_options();
+    options.convert = choice % 2;
+    bool is_sound = o8_checkpoint_verify(checkpoint) == O8_OK;
+    o8_status status = o8_optimizer_load(optimizer, input_path, &options, NULL);
+    if (status == O8_OK) {
+        loaded++;
+        CHECK(is_sound);
+        /* Only a shard may lack something: its callback. */
+        CHECK(o8_optimizer_step(optimizer, NULL) == O8_OK || strstr(o8_last_error(), "all_reduce"));
+    } else {
+        CHECK(status == O8_CHECKPOINT_MISMATCH || (status == O8_BAD_CHECKPOINT && !is_sound));
+        require_fresh(optimizer);
+    }
+    o8_optimizer_destroy(optimizer);
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *input, size_t size) {
+    if (size > MOST_BYTES) return 0;
+    static unsigned char file[2 * MOST_BYTES + 16];
+    memset(mempcpy(file, input, size), 0, sizeof file - size);
+    size_t choice = size ? input[0] / 8 : 0;
+    if (size > 8 && input[7] == 0) size = mend(file, input, size);
+    CHECK(!ftruncate(input_file, (off_t)size) &&
+          pwrite(input_file, file, size, 0) == (ssize_t)size);
+
+    o8_checkpoint *checkpoint = NULL;
+    o8_status status = o8_checkpoint_open(&checkpoint, input_path);
+    CHECK(status == O8_OK || status == O8_BAD_CHECKPOINT);
+    inputs++;
+    opened += status == O8_OK;
+    if (status == O8_OK) load(checkpoint, choice);
+    o8_checkpoint_close(checkpoint);
+    return 0;
+}

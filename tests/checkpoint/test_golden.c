@@ -1,0 +1,125 @@
+/* A stored checkpoint of each format version still loads, and decodes to the values recorded beside
+ * it. With O8_TEST_WRITE_GOLDEN=FOLDER the pair is first made there, from a fresh run. */
+#include "common.h"
+
+#include <inttypes.h>
+#include <jansson.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+/* Between them, every code, dtype and part. */
+static const struct {
+    const char *name;
+    o8_rule rule;
+    o8_dtype dtype;
+    int64_t rows, row_length;
+    settings changes;
+} tensors[] = {
+    {"adamw.weight", O8_ADAMW, O8_F32, 2, 260, {OPTION(beta2, 0.95)}},
+    {"dynamic", O8_ADAM, O8_BF16, 3, 90, {OPTION(codec, O8_CODEC_DYNAMIC)}},
+    {"amsgrad",
+     O8_ADAMW,
+     O8_F16,
+     1,
+     40,
+     {OPTION(amsgrad, true), OPTION(rounding, O8_ROUND_RESIDUAL16)}},
+    {"rmsprop", O8_RMSPROP, O8_F32, 1, 40, {OPTION(centered, true), OPTION(momentum, 0.9)}},
+    {"sgd", O8_SGD, O8_BF16, 1, 40, {OPTION(momentum, 0.9), OPTION(rounding, O8_ROUND_RESIDUAL8)}},
+    {"lion", O8_LION, O8_F32, 1, 40, {OPTION(percentile_clipping, 50)}},
+    {"ademamix", O8_ADEMAMIX, O8_F32, 1, 40, {OPTION(alpha_warmup, 100)}},
+    {"odd/\"\\\n\x1b[2J\xc3\xa9", O8_LAMB, O8_F32, 2, 3, {OPTION(min_8bit_size, 4096)}},
+    {NULL, O8_ADAGRAD, O8_F64, 1, 5, {{0}}},
+};
+
+static rig *golden_rig(bool as_saved) {
+    rig *r = rig_new(HANDLE);
+    if (as_saved) {
+        r->config.seed = UINT64_MAX;
+        r->config.dynamic_loss_scale = true;
+        r->config.growth_interval = 2;
+    }
+    for (int i = 0; i < COUNT(tensors); i++) {
+        o8_options options = o8_default_options(tensors[i].rule);
+        options.min_8bit_size = 0;
+        apply_settings(&options, tensors[i].changes);
+        add_named(r, tensors[i].name, as_saved ? options : plain_adamw(),
+                  shaped(tensors[i].dtype, tensors[i].rows, tensors[i].row_length));
+    }
+    return r;
+}
+
+/* Samples to read, and a digest of all. */
+static json_t *describe_values(array a) {
+    const double *values = array_read(a);
+    uint64_t digest = 0;
+    for (int64_t i = 0; i < a.size; i++) {
+        uint64_t bits = 0;
+        memcpy(&bits, &values[i], sizeof bits);
+        digest = random_bits(&(rng){digest ^ bits});
+    }
+    return json_pack("{s:f,s:f,s:I}", "first", values[0], "last", values[a.size - 1], "digest",
+                     (json_int_t)(digest >> 12));
+}
+
+static json_t *describe_slot(const slot *s) {
+    json_t *arrays = json_object();
+    for (int i = 0; i < s->state.count; i++) {
+        array plain = {test_device, O8_F64, s->weight.size, s->state.values[i].data};
+        json_object_set_new(
+            arrays, s->state.names[i],
+            describe_values(s->state.bits == 64 ? plain : slot_state(s, s->state.names[i])));
+    }
+    if (s->state.residual.bytes) {
+        array_fill(s->weight, 1);
+        json_object_set_new(arrays, "residual", describe_values(slot_master(s)));
+    }
+    if (s->state.history.bytes)
+        json_object_set_new(
+            arrays, "history",
+            describe_values((array){test_device, O8_F64, 5, s->state.history.data}));
+    return json_pack("{s:s?,s:s,s:f,s:i,s:I,s:o}", "name", s->tensor.name, "rule",
+                     o8_rule_name(s->options.rule), "beta2", s->options.beta2, "bits",
+                     s->state.bits, "step", (json_int_t)slot_header(s).step, "arrays", arrays);
+}
+
+static void release_json(void *json) { json_decref(json); }
+
+static json_t *describe(const rig *r) {
+    json_t *slots = json_array();
+    for (size_t i = 0; i < r->count; i++) json_array_append_new(slots, describe_slot(r->slots[i]));
+    char seed[24];
+    (void)snprintf(seed, sizeof seed, "%" PRIu64, r->config.seed);
+    o8_step_state step = rig_step_state(r);
+    json_t *all = json_pack("{s:s,s:f,s:I,s:o}", "seed", seed, "loss_scale", step.loss_scale,
+                            "skipped_steps", (json_int_t)step.skipped_steps, "tensors", slots);
+    release_later(release_json, all);
+    return all;
+}
+
+static void make_golden(const char *file, const char *values) {
+    rig *r = golden_rig(true);
+    for (size_t i = 0; i < r->count; i++) slot_randomize(r->slots[i], &(rng){i}, 1);
+    rig_run(r, INFINITY, 1);
+    rig_run_noisy(r, &(rng){5}, 1000, 5);
+    REQUIRE_OK(o8_optimizer_save(r->handle, file, NULL));
+    REQUIRE_EQUAL(json_dump_file(describe(r), values, JSON_INDENT(1)), 0);
+}
+
+START_TEST(version_1_loads) {
+    const char *fresh = getenv("O8_TEST_WRITE_GOLDEN"), *folder = fresh ? fresh : GOLDEN_FOLDER;
+    const char *file = path_in(folder, "v1.safetensors"), *values = path_in(folder, "v1.json");
+    if (fresh) make_golden(file, values);
+    rig *r = golden_rig(false);
+    load(r, file, false);
+    json_t *recorded = json_load_file(values, 0, NULL), *decoded = describe(r);
+    release_later(release_json, recorded);
+    for (int i = 0; i < COUNT(tensors); i++)
+        REQUIRE(json_equal(json_array_get(json_object_get(recorded, "tensors"), (size_t)i),
+                           json_array_get(json_object_get(decoded, "tensors"), (size_t)i)),
+                "tensor %d decodes to other values: stored state has changed its meaning", i);
+    REQUIRE_TRUE(json_equal(recorded, decoded));
+    rig_run(r, 1, 1);
+}
+END_TEST
+
+SUITE(golden) { add_test(suite, version_1_loads, 1, QUICK); }
