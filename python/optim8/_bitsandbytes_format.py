@@ -1,0 +1,202 @@
+"""The state dicts of bitsandbytes."""
+
+import ctypes
+import math
+
+import torch
+
+from . import _library as lib
+from ._geometry import Geometry, as_dtensor
+from ._options import Group
+from ._state import Moments, ParamState
+
+_WRAPPED = "__bnb_optimizer_quant_state__"  # holds all but the step, from release 0.49.2
+_BLOCK_SIZES = (lib.BLOCK_SIZE, 2048)  # from release 0.44, and before it
+
+_ADAM = (("exp_avg",), ("exp_avg_sq",))
+# What state1 and state2 hold. Several arrays in one are stacked.
+_ARRAYS: dict[str, tuple[tuple[str, ...], ...]] = {
+    "adam": _ADAM,
+    "adamw": _ADAM,
+    "stable_adamw": _ADAM,
+    "lamb": _ADAM,
+    "ademamix": (("exp_avg", "exp_avg_slow"), ("exp_avg_sq",)),
+    "rmsprop": (("square_avg",),),
+    "sgd": (("momentum_buffer",),),
+    "lars": (("momentum_buffer",),),
+    "lion": (("exp_avg",),),
+    "adagrad": (("sum",),),
+}
+_PACKED_IN_BETAS = {
+    "rmsprop": ("alpha", "momentum"),
+    "sgd": ("momentum", "dampening"),
+    "lars": ("momentum", "dampening"),
+    "adagrad": (),
+}
+_COUPLED = ("rmsprop", "sgd", "lars", "adagrad")
+# Options that its kernels lack, even where its constructors take them.
+_LACKING = ("amsgrad", "centered", "nesterov", "maximize", "dampening", "lr_decay")
+
+
+def is_state(saved: ParamState) -> bool:
+    return _WRAPPED in saved or "state1" in saved
+
+
+def is_group(saved: Group, rule: str) -> bool:
+    """For a dict without state. Only bitsandbytes gives these rules betas, or Adam no amsgrad."""
+    return "betas" in saved and (
+        rule in _PACKED_IN_BETAS or (rule.startswith("adam") and "amsgrad" not in saved)
+    )
+
+
+def import_group(saved: Group, rule: str) -> Group:
+    group = dict(saved)
+    if rule in _PACKED_IN_BETAS:
+        betas = group.pop("betas")
+        # The second is stored, but its kernels never apply it: the run goes on as it really was.
+        group |= dict(zip(_PACKED_IN_BETAS[rule], (betas[0], 0), strict=False))
+    group["decoupled_weight_decay"] = rule not in _COUPLED
+    return group
+
+
+def export_group(group: Group, rule: str) -> Group:
+    lacking = [*_LACKING, *(["momentum"] if rule == "rmsprop" else [])]
+    for key in lacking:
+        if group.get(key):
+            raise ValueError(f"bitsandbytes has no {key} for {rule}")
+    if group["weight_decay"] and group["decoupled_weight_decay"] == (rule in _COUPLED):
+        raise ValueError(
+            f"bitsandbytes has no decoupled_weight_decay={group['decoupled_weight_decay']} for {rule}"
+        )
+    if rule in ("sgd", "lars") and not group["momentum"]:
+        raise ValueError(f"bitsandbytes has no {rule} without momentum")
+    exported = {"eps": 0.0} | group
+    if rule in _PACKED_IN_BETAS:
+        exported["betas"] = tuple(group[key] for key in _PACKED_IN_BETAS[rule]) or (0.0, 0.0)
+    return exported
+
+
+def _decode(
+    codes: torch.Tensor, qmap: torch.Tensor, absmax: torch.Tensor, name: str
+) -> torch.Tensor:
+    """By the checkpoint's own map, in blocks over the flat tensor."""
+    size = codes.numel()
+    fitting = [each for each in _BLOCK_SIZES if math.ceil(size / each) == absmax.numel()]
+    if not fitting:
+        raise ValueError(
+            f"{name}: {absmax.numel()} absmax values fit no block size for {size} elements"
+        )
+    scales = absmax.to(codes.device).flatten().repeat_interleave(fitting[0])[:size]
+    return (qmap.to(codes.device)[codes.flatten().int()] * scales).view(codes.shape)
+
+
+def _import_arrays(
+    saved: ParamState, number: int, names: tuple[str, ...], geometry: Geometry
+) -> Moments:
+    stored = saved.get(f"state{number}")
+    shape = tuple(geometry.param.shape) if len(names) == 1 else (len(names), *geometry.param.shape)
+    if not isinstance(stored, torch.Tensor) or stored.shape != shape:
+        raise ValueError(f"{geometry.name}: state{number} should be a tensor of the shape {shape}")
+    arrays = stored.reshape(len(names), *geometry.param.shape)
+    if stored.dtype != torch.uint8:
+        if f"qmap{number}" in saved:
+            raise ValueError(
+                f"{geometry.name}: the codes of state{number} were cast to {stored.dtype}"
+            )
+        return dict(zip(names, arrays, strict=True))
+    # Releases with block_wise=False kept one maximum for the tensor.
+    absmax = saved.get(f"absmax{number}")
+    if absmax is None:
+        absmax = saved[f"max{number}"].expand(math.ceil(stored.numel() / lib.BLOCK_SIZE))
+    pairs = zip(names, arrays, absmax.reshape(len(names), -1), strict=True)
+    return {
+        name: _decode(codes, saved[f"qmap{number}"], scales, geometry.name)
+        for name, codes, scales in pairs
+    }
+
+
+def _refuse_shards(geometry: Geometry) -> None:
+    if as_dtensor(geometry.param) is not None:
+        raise ValueError(
+            f"{geometry.name} is a DTensor, and bitsandbytes state is converted only for whole tensors"
+        )
+
+
+def import_state(
+    saved: ParamState, geometry: Geometry, group: Group, rule: str
+) -> tuple[Moments, int]:
+    _refuse_shards(geometry)
+    saved = saved | saved.get(_WRAPPED, {})
+    if ("state2" in saved) != (len(_ARRAYS[rule]) == 2):
+        raise ValueError(f"{geometry.name}: this bitsandbytes state is not that of {rule}")
+    moments: Moments = {}
+    for number, names in enumerate(_ARRAYS[rule], 1):
+        moments |= _import_arrays(saved, number, names, geometry)
+    if "qmap2" in saved:
+        # Its rounding takes small second moments to zero. Beside a first moment that is not, the
+        # next update would explode, so they get the least value that any gradients could have left.
+        beta1, beta2 = group["betas"][:2]
+        if beta1**2 < beta2:
+            least = (
+                (1 - beta2) * (1 - beta1**2 / beta2) / (1 - beta1) ** 2 * moments["exp_avg"] ** 2
+            )
+            moments["exp_avg_sq"] = torch.maximum(moments["exp_avg_sq"], least)
+    return moments, int(saved["step"])
+
+
+def _quantized(codes: torch.Tensor, absmax: torch.Tensor, signed: bool) -> lib.Quantized:
+    codec = lib.CODECS.index("dynamic")
+    return lib.Quantized(
+        ctypes.sizeof(lib.Quantized),
+        codec,
+        signed,
+        codes.numel(),
+        codes.data_ptr(),
+        absmax.data_ptr(),
+    )
+
+
+def _dynamic_map(signed: bool) -> torch.Tensor:
+    codes = torch.arange(256, dtype=torch.uint8, device="cpu")
+    absmax, values = (torch.ones(size, dtype=torch.float32, device="cpu") for size in (1, 256))
+    lib.check(
+        lib.c.o8_dequantize(
+            lib.Device(), _quantized(codes, absmax, signed), values.data_ptr(), 0, None
+        )
+    )
+    return values
+
+
+def _encode(values: torch.Tensor, signed: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    codes = torch.empty_like(values, dtype=torch.uint8)
+    absmax = values.new_empty(math.ceil(values.numel() / lib.BLOCK_SIZE))
+    device, stream = lib.device_and_stream(values.device)
+    lib.check(
+        lib.c.o8_quantize(
+            device, values.data_ptr(), 0, _quantized(codes, absmax, signed), None, stream
+        )
+    )
+    return codes, absmax
+
+
+def export_state(
+    moments: Moments, step: int, geometry: Geometry, rule: str, as_codes: bool
+) -> ParamState:
+    """In the older, flat layout, which all releases read."""
+    _refuse_shards(geometry)
+    state: ParamState = {"step": step}
+    for number, names in enumerate(_ARRAYS[rule], 1):
+        arrays = [
+            moments[name].float().clone(memory_format=torch.contiguous_format) for name in names
+        ]
+        if as_codes:
+            signed = number == 1
+            arrays, scales = map(
+                list, zip(*(_encode(array, signed) for array in arrays), strict=True)
+            )
+            state[f"absmax{number}"] = torch.stack(scales) if len(names) > 1 else scales[0]
+            state[f"qmap{number}"] = _dynamic_map(signed).to(arrays[0].device)
+        state[f"state{number}"] = torch.stack(arrays) if len(names) > 1 else arrays[0]
+    if rule in ("lamb", "lars"):
+        state["unorm_vec"] = torch.zeros(1, dtype=torch.float32, device=geometry.weight.device)
+    return state

@@ -1,0 +1,138 @@
+"""How a parameter's elements lie in memory and among ranks."""
+
+import ctypes
+import dataclasses
+import math
+import sys
+from typing import TYPE_CHECKING, cast
+
+import torch
+
+from . import _library as lib
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
+
+
+def as_dtensor(tensor: torch.Tensor) -> "DTensor | None":
+    # Importing the module takes a second, and without it there can be no DTensor.
+    module = sys.modules.get("torch.distributed.tensor")
+    return cast("DTensor", tensor) if module and isinstance(tensor, module.DTensor) else None
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's part. to_local() would go through autograd, and cost more than the step."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def _memory_order(weight: torch.Tensor, name: str) -> tuple[int, ...]:
+    """The dimensions from outermost to innermost, or as they are if the memory has gaps."""
+    natural = tuple(range(weight.dim()))
+    if weight.is_contiguous():
+        return natural
+    if any(
+        stride == 0 and size > 1 for stride, size in zip(weight.stride(), weight.shape, strict=True)
+    ):
+        raise ValueError(f"{name} is an expanded view, whose elements share memory")
+    order = tuple(sorted(natural, key=weight.stride, reverse=True))
+    return order if weight.permute(order).is_contiguous() else natural
+
+
+def _first_row(param: "DTensor", name: str) -> int | None:
+    """None if every rank has the whole tensor."""
+    from torch.distributed.tensor import Shard
+
+    cuts = [(dim, each) for dim, each in enumerate(param.placements) if not each.is_replicate()]
+    if not cuts:
+        return None
+    mesh_dim, placement = cuts[0]
+    if len(cuts) > 1 or type(placement) is not Shard or placement.dim != 0:
+        raise ValueError(
+            f"{name} has the placements {param.placements}. State can be cut only between rows: "
+            "Shard(0) on one dimension of the mesh, and Replicate() on the others"
+        )
+    rows, mesh = param.shape[0], param.device_mesh
+    rows_each = math.ceil(rows / mesh.size(mesh_dim))
+    first = min(mesh.get_local_rank(mesh_dim) * rows_each, rows)
+    if len(local(param)) != min(rows_each, rows - first):
+        raise ValueError(f"{name} is not cut as torch.chunk cuts it, which Shard(0) stands for")
+    return first
+
+
+@dataclasses.dataclass(frozen=True)
+class Geometry:
+    param: torch.Tensor
+    name: str
+    order: tuple[int, ...]
+    first_row: int | None = None
+
+    @staticmethod
+    def of(param: torch.Tensor, name: str) -> "Geometry":
+        weight = local(param)
+        if weight.layout != torch.strided:
+            raise ValueError(f"{name} is sparse, and only dense parameters are supported")
+        if weight.dtype not in lib.DTYPES:
+            raise ValueError(f"{name} is {weight.dtype}, not float32, bfloat16, float16 or float64")
+        if weight.device.type not in ("cpu", "cuda"):
+            raise ValueError(f"{name} is on {weight.device}, and only CPU and CUDA are supported")
+        if (spread := as_dtensor(param)) is not None:
+            return Geometry(param, name, tuple(range(param.dim())), _first_row(spread, name))
+        return Geometry(param, name, _memory_order(weight, name))
+
+    @property
+    def weight(self) -> torch.Tensor:
+        return local(self.param)
+
+    def describe(self, *, whole: bool = False) -> lib.Tensor:
+        """This rank's shard, or all shards together."""
+        weight = self.weight
+        sizes = [(self.param if whole else weight).shape[dim] for dim in self.order]
+        by_rows = len(sizes) > 1 or self.first_row is not None
+        tensor = lib.Tensor(
+            ctypes.sizeof(lib.Tensor),
+            name=self.name.encode(errors="replace"),
+            weight=weight.data_ptr(),
+            dtype=lib.DTYPES[weight.dtype],
+            grad_dtype=lib.DTYPES[weight.dtype],
+            rows=sizes[0] if by_rows else 1,
+            row_length=math.prod(sizes[1:] if by_rows else sizes),
+        )
+        if self.first_row is not None:
+            tensor.first_row, tensor.global_rows = (
+                0 if whole else self.first_row,
+                self.param.shape[0],
+            )
+        return tensor
+
+    def is_in_order(self, tensor: torch.Tensor) -> bool:
+        return tensor.permute(self.order).is_contiguous()
+
+    def zeros(self, dtype: torch.dtype) -> torch.Tensor:
+        """One element for each of the local weight's, in this order."""
+        weight = self.weight
+        return torch.empty_permuted(
+            weight.shape, self.order, dtype=dtype, device=weight.device
+        ).zero_()
+
+    def in_order(self, tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+        """A local tensor on the weight's device and in this order, copied only if it must be."""
+        dtype = dtype or tensor.dtype
+        if (
+            tensor.dtype == dtype
+            and tensor.device == self.weight.device
+            and self.is_in_order(tensor)
+        ):
+            return tensor
+        return self.zeros(dtype).copy_(tensor)
+
+    def spread(self, part: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+        """`part` as this rank's rows of a tensor that is placed like the parameter."""
+        like = as_dtensor(self.param)
+        if like is None:
+            return part
+        from torch.distributed.tensor import DTensor
+
+        stride = torch.empty(shape, device="meta").stride()
+        return DTensor.from_local(
+            part, like.device_mesh, like.placements, shape=torch.Size(shape), stride=stride
+        )

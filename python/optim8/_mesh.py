@@ -1,0 +1,42 @@
+"""Sums over a device mesh, for clipping, skipping and trust ratios."""
+
+import torch
+import torch.distributed as dist
+
+from ._binding import Binding
+
+
+class MeshSums:
+    """Reduces the sums of all tensors in one collective over the whole mesh. Each piece of a tensor is
+    counted on one rank alone, so replicas do not inflate a norm, and all ranks get the same bits."""
+
+    def __init__(self, bindings: list[Binding], device: torch.device) -> None:
+        self.bindings = bindings
+        sharded = [
+            each.mesh for each in bindings if each.mesh is not None and each.tensor.global_rows
+        ]
+        mesh = sharded[0]
+        if any(other != mesh for other in sharded):
+            raise ValueError(
+                "clipping, skipping and trust ratios need all sharded parameters of an optimizer on one device mesh"
+            )
+        coordinate = mesh.get_coordinate() or ()
+
+        def counts_here(binding: Binding) -> bool:
+            if not binding.tensor.global_rows:
+                return not any(coordinate)
+            places = zip(coordinate, binding.placements, strict=True)
+            return not any(index for index, placement in places if placement.is_replicate())
+
+        self._elsewhere = torch.tensor(
+            [[not counts_here(each)] for each in bindings], device=device
+        )
+        if mesh.ndim == 1:
+            self._group = mesh.get_group()
+        elif mesh.size() == dist.get_world_size():
+            self._group = dist.group.WORLD
+        else:
+            self._group = mesh._flatten().get_group()
+
+    def reduce(self, sums: torch.Tensor) -> None:
+        dist.all_reduce(sums.view(-1, 2).masked_fill_(self._elsewhere, 0), group=self._group)

@@ -1,0 +1,108 @@
+"""Steps the tensors of one device."""
+
+import ctypes
+import warnings
+
+import torch
+
+from . import _library as lib
+from ._binding import Binding
+from ._mesh import MeshSums
+
+
+class NonFiniteGradientWarning(RuntimeWarning):
+    """Some weights were left out of a step, because their gradients were NaN, infinite or huge."""
+
+
+class Runner:
+    """Owns what the library needs on a device besides each tensor's state."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.step_state = torch.zeros(
+            ctypes.sizeof(lib.StepState), dtype=torch.uint8, device=device
+        )
+        self._host_scratch = torch.empty(0, dtype=torch.uint8, device="cpu")
+        self._device_scratch = [torch.empty(0, dtype=torch.uint8, device=device)]
+        self._mesh_sums: MeshSums | None = None
+
+        self._warned_of = 0
+        self._copied: torch.cuda.Event | None = None
+        self._host_state = self.step_state
+        if device.type == "cuda":
+            self._host_state = torch.zeros_like(self.step_state, device="cpu", pin_memory=True)
+        self._seen = lib.StepState.from_address(self._host_state.data_ptr())
+
+    def field(self, name: str, dtype: torch.dtype) -> torch.Tensor:
+        offset = getattr(lib.StepState, name).offset
+        return self.step_state[offset : offset + dtype.itemsize].view(dtype)[0]
+
+    def restore(self, saved: list[int]) -> None:
+        self.step_state.copy_(torch.tensor(saved, dtype=torch.int64).view(torch.uint8))
+        self._host_state.copy_(self.step_state)
+        self._warned_of = self._seen.nonfinite
+
+    def saved(self) -> list[int]:
+        return self.step_state.view(torch.int64).tolist()
+
+    def _workspace_for(self, records: bytes, count: int) -> lib.Workspace:
+        workspace = lib.Workspace()
+        lib.check(lib.c.o8_workspace_describe(workspace, records, count))
+        if self._host_scratch.nbytes < workspace.host.bytes:
+            self._host_scratch = self._host_scratch.new_empty(2 * workspace.host.bytes)
+        # An outgrown buffer is kept, since a captured graph may still use it.
+        if self._device_scratch[-1].nbytes < workspace.device.bytes:
+            self._device_scratch.append(self.step_state.new_empty(2 * workspace.device.bytes))
+        workspace.host.data = self._host_scratch.data_ptr()
+        workspace.device.data = self._device_scratch[-1].data_ptr()
+        return workspace
+
+    def _all_reduce(self, bindings: list[Binding], address: int, count: int) -> None:
+        if self._mesh_sums is None or self._mesh_sums.bindings != bindings:
+            self._mesh_sums = MeshSums(bindings, self.device)
+        scratch = self._device_scratch[-1]
+        offset = address - scratch.data_ptr()
+        self._mesh_sums.reduce(scratch[offset : offset + 8 * count].view(torch.float64))
+
+    def step(self, bindings: list[Binding], config: lib.Config) -> None:
+        failures: list[BaseException] = []
+
+        def all_reduce(_context: int, address: int, count: int, _stream: int) -> int:
+            try:
+                self._all_reduce(bindings, address, count)
+            except BaseException as failure:  # it cannot pass through C
+                failures.append(failure)
+            return len(failures)
+
+        if any(each.tensor.global_rows for each in bindings if each.mesh is not None):
+            config.all_reduce = lib.AllReduce(all_reduce)
+        config.device, stream = lib.device_and_stream(self.device)
+        records = b"".join([each.record for each in bindings])
+        workspace = self._workspace_for(records, len(bindings))
+        status = lib.c.o8_step(
+            config, records, len(bindings), self.step_state.data_ptr(), workspace, stream
+        )
+        if failures:
+            raise failures[0]
+        lib.check(status)
+
+    def warn_of_nonfinite(self) -> None:
+        """On a GPU the count arrives by a copy that nothing waits for, so the warning comes late."""
+        if self.device.type == "cuda":
+            if torch.cuda.is_current_stream_capturing() or (
+                self._copied and not self._copied.query()
+            ):
+                return
+            count = self._seen.nonfinite
+            self._host_state.copy_(self.step_state, non_blocking=True)
+            self._copied = torch.cuda.current_stream(self.device).record_event()
+        else:
+            count = self._seen.nonfinite
+        news, self._warned_of = count - self._warned_of, count
+        if news > 0:
+            warnings.warn(
+                f"{news} weights on {self.device} were left unchanged because their gradients were "
+                "NaN, infinite or too large to square; state[p]['nonfinite'] counts them for each parameter",
+                NonFiniteGradientWarning,
+                stacklevel=2,
+            )

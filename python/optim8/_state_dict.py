@@ -1,0 +1,158 @@
+"""Loading and exporting state dicts. Loading builds everything anew, so a failure changes nothing."""
+
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import torch
+
+from . import _bitsandbytes_format, _torch_format
+from ._geometry import Geometry, local
+from ._options import IMPLEMENTATION_KEYS, STEP_KEYS, STORAGE_KEYS, Group, GroupOptions
+from ._state import Layout, ParamState, array_names, check_format, conformed, moments_of, state_from
+from ._stepper import States, check_step_options, name_of
+
+StateDict = dict[str, Any]
+Target = Literal["torch", "bitsandbytes"]
+
+STEP_STATE_KEY = "step_state"  # in the first group, where torch.distributed.checkpoint keeps it too
+
+# Keys of other optimizers' groups that would change or break this one if they were kept.
+_FOREIGN_KEYS = ("alpha", "t_alpha", "t_beta3", "eps", *IMPLEMENTATION_KEYS)
+
+# The arrays that a rule's state always has, then those that it may have.
+_ADAM = ({"exp_avg", "exp_avg_sq"}, {"max_exp_avg_sq"})
+_ARRAYS: dict[str, tuple[set[str], set[str]]] = {
+    "ademamix": ({"exp_avg", "exp_avg_sq", "exp_avg_slow"}, set()),
+    "rmsprop": (set(), {"square_avg", "variance", "grad_avg", "momentum_buffer"}),
+    "sgd": (set(), {"momentum_buffer"}),
+    "lars": (set(), {"momentum_buffer"}),
+    "lion": ({"exp_avg"}, set()),
+    "adagrad": ({"sum"}, set()),
+}
+
+
+def _check_arrays(names: set[str], rule: str, name: str) -> None:
+    always, maybe = _ARRAYS.get(rule, _ADAM)
+    lacks_squares = rule == "rmsprop" and not names & {"square_avg", "variance"}
+    if lacks_squares or not always <= names <= always | maybe:
+        raise ValueError(f"{name}: the state has {sorted(names)}, which is not the state of {rule}")
+
+
+def _merged_group(
+    current: Group, saved: Group, defaults: Group, rule: str, from_bitsandbytes: bool
+) -> Group:
+    """What was saved wins. Options that another optimizer does not have stay as they are."""
+    if "optim_bits" not in saved:
+        if from_bitsandbytes or _bitsandbytes_format.is_group(saved, rule):
+            saved = _bitsandbytes_format.import_group(saved, rule)
+        saved = {
+            key: value
+            for key, value in saved.items()
+            if key in defaults or key not in _FOREIGN_KEYS
+        }
+    kept = {key: current[key] for key in defaults}
+    return kept | {key: value for key, value in saved.items() if key != STEP_STATE_KEY}
+
+
+def _own_copy(saved: ParamState, current: ParamState) -> ParamState:
+    """A loader that filled the optimizer's own tensors hands them back, and they need no copy."""
+
+    def is_ours(key: str, value: torch.Tensor) -> bool:
+        ours = current.get(key)
+        return isinstance(ours, torch.Tensor) and local(ours).data_ptr() == local(value).data_ptr()
+
+    return {
+        key: value.clone() if isinstance(value, torch.Tensor) and not is_ours(key, value) else value
+        for key, value in saved.items()
+    }
+
+
+def _loaded_state(
+    saved: ParamState, current: ParamState, layout: Layout, group: Group, rule: str
+) -> ParamState:
+    geometry = layout.geometry
+    if "format" in saved:
+        check_format(saved, geometry.name)
+        _check_arrays(array_names(saved), rule, geometry.name)
+        return conformed(_own_copy(saved, current), layout, rule)
+    if _bitsandbytes_format.is_state(saved):
+        moments, step = _bitsandbytes_format.import_state(saved, geometry, group, rule)
+    else:
+        moments, step = _torch_format.import_state(saved, geometry)
+    _check_arrays(set(moments), rule, geometry.name)
+    return state_from(layout, moments, step)
+
+
+def _each_param(
+    groups: list[Group], packed: list[Group]
+) -> Iterator[tuple[int, Any, torch.Tensor, str]]:
+    """The group's index, the key in the state dict, the parameter and its name."""
+    for group_index, (group, packed_group) in enumerate(zip(groups, packed, strict=True)):
+        for index, (key, param) in enumerate(
+            zip(packed_group["params"], group["params"], strict=True)
+        ):
+            yield group_index, key, param, name_of(groups, group_index, index)
+
+
+def load(
+    saved: StateDict, groups: list[Group], states: States, defaults: Group, rule: str
+) -> tuple[list[Group], States]:
+    """The packed groups and the state that an optimizer should have after loading."""
+    sizes, saved_sizes = (
+        [len(each["params"]) for each in side] for side in (groups, saved["param_groups"])
+    )
+    if sizes != saved_sizes:
+        raise ValueError(
+            f"the state dict has groups of {saved_sizes} parameters, and the optimizer of {sizes}"
+        )
+    from_bitsandbytes = any(map(_bitsandbytes_format.is_state, saved["state"].values()))
+    merged = [
+        _merged_group(current, each, defaults, rule, from_bitsandbytes)
+        for current, each in zip(groups, saved["param_groups"], strict=True)
+    ]
+    options = [GroupOptions(rule, group) for group in merged]
+    for each, group in zip(options, merged, strict=True):
+        each.validate(group["lr"])
+    check_step_options(options)
+
+    loaded: States = {}
+    for group_index, key, param, name in _each_param(groups, merged):
+        if saved["state"].get(key) and param.numel():
+            layout = Layout(Geometry.of(param, name), options[group_index].options)
+            loaded[param] = _loaded_state(
+                saved["state"][key], states.get(param, {}), layout, merged[group_index], rule
+            )
+    return merged, loaded
+
+
+def export(
+    packed: list[Group], groups: list[Group], states: States, rule: str, target: Target
+) -> StateDict:
+    if target not in ("torch", "bitsandbytes"):
+        raise ValueError(f"target={target!r} is not 'torch' or 'bitsandbytes'")
+    ours = (*STORAGE_KEYS, *STEP_KEYS, STEP_STATE_KEY)
+    exported_groups = [
+        {key: value for key, value in group.items() if key not in ours} for group in packed
+    ]
+    if target == "bitsandbytes":
+        exported_groups = [
+            _bitsandbytes_format.export_group(group, rule) for group in exported_groups
+        ]
+
+    exported = {}
+    for group_index, key, param, name in _each_param(groups, packed):
+        group, state = groups[group_index], states.get(param)
+        # torch's Adagrad makes its state up front, and expects to find it.
+        if not state and not (rule == "adagrad" and target == "torch" and param.numel()):
+            continue
+        geometry = Geometry.of(param, name)
+        layout = Layout(geometry, GroupOptions(rule, group).options)
+        state = conformed(dict(state or {}), layout, rule)
+        moments, step = moments_of(state, geometry, rule), int(state["step"])
+        if target == "torch":
+            exported[key] = _torch_format.export_state(moments, step, geometry, group)
+        else:
+            exported[key] = _bitsandbytes_format.export_state(
+                moments, step, geometry, rule, layout.state.bits == 8
+            )
+    return {"state": exported, "param_groups": exported_groups}

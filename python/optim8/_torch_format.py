@@ -1,0 +1,35 @@
+"""The state dicts of torch.optim."""
+
+import torch
+
+from ._geometry import Geometry
+from ._options import Group
+from ._state import Moments, ParamState, check_shape, uncentered
+
+
+def import_state(saved: ParamState, geometry: Geometry) -> tuple[Moments, int]:
+    shape = tuple(geometry.param.shape)
+    moments = {
+        key: check_shape(geometry, key, value, shape)
+        for key, value in saved.items()
+        if key != "step" and value is not None
+    }
+    # SGD and Lion keep no count. What matters is that a first step has been taken.
+    return moments, int(saved.get("step", bool(moments)))
+
+
+def export_state(moments: Moments, step: int, geometry: Geometry, group: Group) -> ParamState:
+    moments = dict(moments)
+    if "variance" in moments:
+        moments["square_avg"] = uncentered(moments)
+        del moments["variance"]
+    if "sum" in moments:  # the library applies the initial value in each step, as a lower bound
+        moments["sum"] = moments["sum"].clamp_min(group["initial_accumulator_value"])
+    shape = tuple(geometry.param.shape)
+    state: ParamState = {
+        key: geometry.spread(value.clone(), shape) for key, value in moments.items()
+    }
+    state["step"] = torch.tensor(
+        step, dtype=torch.float32 if step < 2**24 else torch.float64, device="cpu"
+    )
+    return state
