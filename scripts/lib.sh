@@ -89,7 +89,7 @@ python_tools() {
         python3 -c 'import ensurepip' 2>/dev/null || need_packages python3-venv
         say "Installing ${pins#"$root"/} into ${venv#"$root"/}"
         quietly python3 -m venv --clear "$venv" || die "could not create $venv"
-        quietly "$venv/bin/pip" install -r "$pins" || die "could not install $pins"
+        quietly "$venv/bin/pip" install --no-compile -r "$pins" || die "could not install $pins"
         cp "$pins" "$venv/pins.txt"
     fi
     printf '%s\n' "$venv"

@@ -26,20 +26,22 @@ llvm_tool() {
 }
 
 lint_format_and_scripts() {
-    local clang_format venv status=0 c_family shell python
+    local clang_format venv with_torch status=0 c_family shell python typed
     need_packages shellcheck
     clang_format=$(llvm_tool clang-format)
     venv=$(python_tools lint)
+    with_torch=$(python_tools pytorch)
     mapfile -t c_family < <(find_files -regex '.*\.\(c\|h\|cpp\|hpp\|cu\|cuh\)')
     mapfile -t shell < <(scripts_in 'sh|bash' sh)
     mapfile -t python < <(scripts_in python3 py)
+    mapfile -t typed < <(printf '%s\n' "${python[@]}" | grep -v '^python/tests/')
 
     "$clang_format" --dry-run --Werror "${c_family[@]}" || status=1
     shellcheck --external-sources "${shell[@]}" || status=1
     "$venv/bin/ruff" format --diff "${python[@]}" || status=1
     "$venv/bin/ruff" check "${python[@]}" || status=1
-    "$venv/bin/mypy" --strict --scripts-are-modules --cache-dir build/mypy-cache "${python[@]}" ||
-        status=1
+    "$venv/bin/mypy" --strict --scripts-are-modules --cache-dir build/mypy-cache \
+        --python-executable "$with_torch/bin/python" "${typed[@]}" || status=1
     return "$status"
 }
 

@@ -12,8 +12,8 @@ from ._stepper import name_of
 
 
 class step_in_backward:  # noqa: N801 - used like a function, as torch.no_grad is
-    """From now on, backward steps each of the optimizer's parameters and frees its gradient, so that
-    all gradients never exist at once. `remove()` ends that, as does leaving a `with` block.
+    """From now on, backward steps each of the optimizer's parameters and frees its gradient, so
+    that all gradients never exist at once. `remove()` ends that, as does leaving a `with` block.
 
     There is nothing left to accumulate, clip by a global norm or unscale afterwards.
     """
@@ -36,8 +36,8 @@ class step_in_backward:  # noqa: N801 - used like a function, as torch.no_grad i
             for param, group_index, index in trained:
                 if as_dtensor(param) is None:
                     raise ValueError(
-                        f"{name_of(groups, group_index, index)} would be stepped before DDP has averaged its gradient, "
-                        "and the replicas would drift apart"
+                        f"{name_of(groups, group_index, index)} would be stepped before DDP has "
+                        "averaged its gradient, and the replicas would drift apart"
                     )
         self._hooks = [
             param.register_post_accumulate_grad_hook(

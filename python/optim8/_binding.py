@@ -93,7 +93,7 @@ class Binding:
         )
 
     def follow(self, param: torch.Tensor, grad: torch.Tensor, state: ParamState) -> bool:
-        """Takes the present addresses of weight and gradient. False if anything else has changed."""
+        """Takes the addresses of weight and gradient. False if anything else has changed."""
         if self.mesh is not None:
             if getattr(grad, "placements", self.placements) != self.placements:
                 return False

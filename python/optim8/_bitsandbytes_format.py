@@ -66,7 +66,8 @@ def export_group(group: Group, rule: str) -> Group:
             raise ValueError(f"bitsandbytes has no {key} for {rule}")
     if group["weight_decay"] and group["decoupled_weight_decay"] == (rule in _COUPLED):
         raise ValueError(
-            f"bitsandbytes has no decoupled_weight_decay={group['decoupled_weight_decay']} for {rule}"
+            f"bitsandbytes has no decoupled_weight_decay={group['decoupled_weight_decay']} "
+            f"for {rule}"
         )
     if rule in ("sgd", "lars") and not group["momentum"]:
         raise ValueError(f"bitsandbytes has no {rule} without momentum")
@@ -118,7 +119,7 @@ def _import_arrays(
 def _refuse_shards(geometry: Geometry) -> None:
     if as_dtensor(geometry.param) is not None:
         raise ValueError(
-            f"{geometry.name} is a DTensor, and bitsandbytes state is converted only for whole tensors"
+            f"{geometry.name} is a DTensor, and bitsandbytes state is only for whole tensors"
         )
 
 

@@ -7,8 +7,9 @@ from ._binding import Binding
 
 
 class MeshSums:
-    """Reduces the sums of all tensors in one collective over the whole mesh. Each piece of a tensor is
-    counted on one rank alone, so replicas do not inflate a norm, and all ranks get the same bits."""
+    """Reduces the sums of all tensors in one collective over the whole mesh. Each piece of a tensor
+    is counted on one rank alone, so replicas do not inflate a norm, and all ranks get the same
+    bits."""
 
     def __init__(self, bindings: list[Binding], device: torch.device) -> None:
         self.bindings = bindings
@@ -18,7 +19,8 @@ class MeshSums:
         mesh = sharded[0]
         if any(other != mesh for other in sharded):
             raise ValueError(
-                "clipping, skipping and trust ratios need all sharded parameters of an optimizer on one device mesh"
+                "clipping, skipping and trust ratios need all sharded parameters of an optimizer "
+                "on one device mesh"
             )
         coordinate = mesh.get_coordinate() or ()
 
@@ -31,6 +33,7 @@ class MeshSums:
         self._elsewhere = torch.tensor(
             [[not counts_here(each)] for each in bindings], device=device
         )
+        self._group: dist.ProcessGroup | None
         if mesh.ndim == 1:
             self._group = mesh.get_group()
         elif mesh.size() == dist.get_world_size():

@@ -74,7 +74,7 @@ class Optimizer(torch.optim.Optimizer):
 
     @property
     def grad_norm(self) -> torch.Tensor:
-        """The latest step's norm before clipping, if `max_grad_norm` or skipping had it measured."""
+        """The latest step's norm before clipping, if `max_grad_norm` or skipping measured it."""
         return self._main_runner().field("grad_norm", torch.float64).clone()
 
     @property

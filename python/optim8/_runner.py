@@ -27,7 +27,7 @@ class Runner:
         self._mesh_sums: MeshSums | None = None
 
         self._warned_of = 0
-        self._copied: torch.cuda.Event | None = None
+        self._copied: torch.Event | None = None
         self._host_state = self.step_state
         if device.type == "cuda":
             self._host_state = torch.zeros_like(self.step_state, device="cpu", pin_memory=True)
@@ -87,7 +87,7 @@ class Runner:
         lib.check(status)
 
     def warn_of_nonfinite(self) -> None:
-        """On a GPU the count arrives by a copy that nothing waits for, so the warning comes late."""
+        """On a GPU the count arrives by a copy that nothing waits for, so the warning is late."""
         if self.device.type == "cuda":
             if torch.cuda.is_current_stream_capturing() or (
                 self._copied and not self._copied.query()
@@ -102,7 +102,8 @@ class Runner:
         if news > 0:
             warnings.warn(
                 f"{news} weights on {self.device} were left unchanged because their gradients were "
-                "NaN, infinite or too large to square; state[p]['nonfinite'] counts them for each parameter",
+                "NaN, infinite or too large to square; state[p]['nonfinite'] counts them for each "
+                "parameter",
                 NonFiniteGradientWarning,
                 stacklevel=2,
             )

@@ -95,7 +95,7 @@ class Layout:
         return state
 
     def attach(self, state: ParamState) -> None:
-        """Points the library at a state that fits, moving what is on another device or out of order."""
+        """Points the library at a state that fits. Moves what is elsewhere or out of order."""
         device = self.geometry.weight.device
         for key, buffer in self.buffers.items():
             stored = check_shape(self.geometry, key, state[key], buffer.shape)
@@ -172,7 +172,8 @@ def check_format(state: ParamState, name: str) -> None:
     missing = {*_HEADER, "format", "codec", "order"} - state.keys()
     if state.get("format", FORMAT) != FORMAT:
         raise ValueError(
-            f"{name}: the state has format {state['format']!r}, and this optim8 reads format {FORMAT}"
+            f"{name}: the state has format {state['format']!r}, "
+            f"and this optim8 reads format {FORMAT}"
         )
     if missing:
         raise ValueError(f"{name}: the state lacks {', '.join(sorted(missing))}")
@@ -210,7 +211,8 @@ def moments_of(state: ParamState, geometry: Geometry, rule: str) -> Moments:
     codes = {key: value for key, value in state.items() if key not in ("residual", "history")}
     if not stored.fits(codes):
         raise ValueError(
-            f"{geometry.name}: the state is not that of {rule}, or its codes were cast to another dtype"
+            f"{geometry.name}: the state is not that of {rule}, "
+            "or its codes were cast to another dtype"
         )
     stored.attach(codes)
     return stored.decode()

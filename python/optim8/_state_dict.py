@@ -1,4 +1,4 @@
-"""Loading and exporting state dicts. Loading builds everything anew, so a failure changes nothing."""
+"""Loading and exporting state dicts. Loading builds all anew, so a failure changes nothing."""
 
 from collections.abc import Iterator
 from typing import Any, Literal

@@ -117,7 +117,8 @@ class Stepper:
         if len(batches) > 1 and needs_all_gradients(options[0].config):
             raise ValueError(
                 "max_grad_norm, skip_nonfinite and loss_scale need all parameters on one device, "
-                f"and they are on {', '.join(map(str, batches))}: use clip_grad_norm_ and GradScaler"
+                f"and they are on {', '.join(map(str, batches))}: "
+                "use clip_grad_norm_ and GradScaler"
             )
         for device, batch in batches.items():
             for each, group in zip(options, groups, strict=True):
