@@ -44,11 +44,16 @@ typedef struct o8_history {
     uint8_t unused[4];
 } o8_history;
 
-/* Each variant of a rule is compiled in these flavours. The first two take only the default codec
- * and rounding and whole, aligned chunks, and have no other case to test for. */
+/* Each variant of a rule is compiled in these flavours. The regular ones are named for their
+ * weights
+ * (`mixed` is bf16 with fp32 gradients), take only the default codec and rounding and whole,
+ * aligned chunks, and so have few cases to test for. The general ones take all else. */
+#define O8_REGULAR_FLAVOURS(X, ...)                                                                \
+    X(f32, __VA_ARGS__) X(bf16, __VA_ARGS__) X(mixed, __VA_ARGS__) X(f16, __VA_ARGS__)
+#define O8_GENERAL_FLAVOURS(X, ...)                                                                \
+    X(adaptive, __VA_ARGS__) X(dynamic, __VA_ARGS__) X(plain, __VA_ARGS__)
 #define O8_FLOAT_FLAVOURS(X, ...)                                                                  \
-    X(f32, __VA_ARGS__)                                                                            \
-    X(bf16, __VA_ARGS__) X(adaptive, __VA_ARGS__) X(dynamic, __VA_ARGS__) X(plain, __VA_ARGS__)
+    O8_REGULAR_FLAVOURS(X, __VA_ARGS__) O8_GENERAL_FLAVOURS(X, __VA_ARGS__)
 
 #define O8_FLAVOUR_ID(name, ...) O8_FLAVOUR_##name,
 typedef enum o8_flavour {
@@ -64,7 +69,7 @@ typedef struct o8_job {
     o8_state_header *header; /* NULL if the tensor sits this step out */
     o8_history *history;     /* NULL without percentile clipping */
     int64_t first_index;     /* of a shard's first element in its tensor */
-    int64_t global_size;
+
     int64_t first_tile;
     uint64_t id;
     uint32_t options; /* index */

@@ -36,9 +36,14 @@ O8_FN uint64_t o8_mix(uint64_t x) {
     return x ^ x >> 31;
 }
 
+/* Under one key for ever, the sequence would nearly repeat at some periods, and so always round the
+ * same way on a small data set that is cycled with one of them. Shorter runs even out less. */
+enum { O8_STEPS_PER_KEY = 128 };
+
 /* The 16-bit fraction u of element 0 of a tensor, in one step. */
 O8_FN uint32_t o8_dither_phase(int quantity, uint64_t seed, uint64_t tensor_id, int64_t step) {
-    uint64_t key = o8_mix(o8_mix(o8_mix(seed) + tensor_id) + (uint64_t)quantity);
+    uint64_t run = (uint64_t)step / O8_STEPS_PER_KEY * O8_QUANTITIES + (uint64_t)quantity;
+    uint64_t key = o8_mix(o8_mix(o8_mix(seed) + tensor_id) + run);
     return ((uint32_t)step * o8_dither_step_constant(quantity) + (uint32_t)key) >> 16;
 }
 

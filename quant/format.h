@@ -13,7 +13,7 @@ typedef enum o8_kind {
     O8_NORMALIZED,   /* signed, and of one size in every element */
     O8_SUMMAND,      /* signed; its absolute error counts */
     O8_SIGN_SOURCE,  /* signed; its relative error counts */
-    O8_LONG_SQUARES, /* with a memory of thousands of steps, which 8 bits cannot hold */
+    O8_LONG_SQUARES, /* these two gather errors for longer than 8 bits can bear */
     O8_LONG_MEAN
 } o8_kind;
 

@@ -51,6 +51,17 @@ O8_FN o8_u o8_to_long_half(o8_f x, o8_dtype dtype, bool sticky) {
                        o8_splat_u(0x7fc00000U), o8_bits(x));
 }
 
+/* Moves x away from zero by a fraction of fp16's spacing there, so that truncating it rounds it
+ * stochastically. The fraction keeps clear of 1, which the sum could round up to, and of 0, which
+ * would turn an infinity into NaN. */
+O8_FN o8_f o8_dither_for_f16(o8_f x, o8_u dither_plus_128) {
+    const float gain = 0x1p-10F * (1 - 0x1p-13F);
+    o8_f fraction =
+        o8_fma(o8_from_bits(dither_plus_128), o8_splat(gain), o8_splat(0x1p-27F - 128 * gain));
+    o8_u binade = o8_max_u(o8_bits(x) & O8_INFINITY_BITS, o8_splat_u(O8_F16_MIN_NORMAL_BITS));
+    return o8_fma(fraction, o8_with_sign(o8_from_bits(binade), o8_bits(x)), x);
+}
+
 O8_FN o8_u o8_round_half_to_even(o8_u half) { return half + 0x7fffU + (half >> 16 & 1U); }
 
 /* Ties go away from zero, so that the low half, read as signed, is exactly what was left over. */

@@ -81,6 +81,8 @@ static o8_status check_combinations(const o8_options *options) {
         return O8_REFUSE("options.dampening has no effect without momentum");
     if (options->nesterov && (options->momentum == 0 || options->dampening > 0))
         return O8_REFUSE("options.nesterov needs momentum, and no dampening");
+    if (options->alpha_warmup > 0 && options->alpha == 0)
+        return O8_REFUSE("options.alpha_warmup has no effect with alpha 0");
     if (options->beta3_warmup > 0 && options->beta3 <= options->beta1)
         return O8_REFUSE("options.beta3_warmup starts from beta1, and needs beta3 above it");
     return o8_check_array("options.lr_pointer", options->lr_pointer, false, sizeof(float));

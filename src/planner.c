@@ -17,7 +17,7 @@ typedef struct planner {
     o8_plan *plan;
     o8_rounds *rounds;
     const o8_table *table;
-    const o8_session *session;
+    o8_session *session;
     group groups[REMEMBERED_GROUPS];
 } planner;
 
@@ -29,6 +29,7 @@ static o8_status find_group(planner *self, const o8_options *options, const grou
     }
     group *fresh = &self->groups[plan->options_count % REMEMBERED_GROUPS];
     O8_TRY(o8_check_options(options, &fresh->variant));
+    O8_TRY(o8_check_reach(self->session, "options.lr_pointer", options->lr_pointer));
     fresh->options = options;
     fresh->index = plan->options_count++;
     self->table->options[fresh->index] = *options;
@@ -51,12 +52,13 @@ static o8_flavour flavour_of(const o8_job *job, const o8_state *state, const o8_
     o8_storage storage = state->count ? o8_state_storage(state) : O8_STORE_ADAPTIVE;
     if (storage == O8_STORE_PLAIN) return O8_FLAVOUR_plain;
     if (storage == O8_STORE_DYNAMIC) return O8_FLAVOUR_dynamic;
-    if (job->grad_dtype == job->weight.dtype && is_regular(job, session)) {
-        if (job->weight.dtype == O8_F32) return O8_FLAVOUR_f32;
-        if (job->weight.dtype == O8_BF16 && job->weight.rounding == O8_ROUND_STOCHASTIC)
-            return O8_FLAVOUR_bf16;
-    }
-    return O8_FLAVOUR_adaptive;
+    bool same_dtype = job->grad_dtype == job->weight.dtype;
+    if (!is_regular(job, session) || !(same_dtype || job->grad_dtype == O8_F32))
+        return O8_FLAVOUR_adaptive;
+    if (job->weight.dtype == O8_F32) return O8_FLAVOUR_f32;
+    if (job->weight.rounding != O8_ROUND_STOCHASTIC) return O8_FLAVOUR_adaptive;
+    if (job->weight.dtype == O8_F16) return O8_FLAVOUR_f16;
+    return same_dtype ? O8_FLAVOUR_bf16 : O8_FLAVOUR_mixed;
 }
 
 static o8_status fill_job(planner *self, const o8_param *param, size_t index) {
@@ -72,7 +74,7 @@ static o8_status fill_job(planner *self, const o8_param *param, size_t index) {
         .header = o8_takes_part(tensor) ? param->state->header.data : NULL,
         .history = param->options->percentile_clipping < 100 ? param->state->history.data : NULL,
         .first_index = tensor->first_row * tensor->row_length,
-        .global_size = o8_global_size_of(tensor),
+
         .id = tensor->id ? tensor->id : index + 1,
         .options = of_param->index,
         .grad_dtype = (uint8_t)tensor->grad_dtype,
@@ -111,7 +113,7 @@ static uint32_t fill_slots(const o8_table *table, uint32_t job_count) {
 }
 
 o8_status o8_fill_table(o8_plan *plan, o8_rounds *rounds, const o8_table *table,
-                        const o8_param *params, const o8_session *session) {
+                        const o8_param *params, o8_session *session) {
     const o8_config *config = &plan->config;
     plan->measures_all = config->max_grad_norm > 0 || config->skip_nonfinite;
     plan->has_verdict = plan->measures_all || config->grad_scale_pointer || config->skip_pointer;

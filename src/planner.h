@@ -13,6 +13,6 @@ typedef struct o8_rounds {
 
 /* Takes a plan with its config and job_count, and sets its other counts and flags. */
 o8_status o8_fill_table(o8_plan *plan, o8_rounds *rounds, const o8_table *table,
-                        const o8_param *params, const o8_session *session);
+                        const o8_param *params, o8_session *session);
 
 #endif

@@ -91,7 +91,7 @@ START_TEST(over_10000_steps) {
     outcome outcomes[CODEC_COUNT];
     measure(_i / 2, _i % 2, 2 * O8_BLOCK_SIZE, 10000, outcomes);
     REQUIRE_AT_MOST(outcomes[O8_CODEC_ADAPTIVE].error, 0.06);
-    REQUIRE_AT_MOST(outcomes[O8_CODEC_DYNAMIC].error, _i % 2 ? 0.12 : 0.03);
+    REQUIRE_AT_MOST(outcomes[O8_CODEC_DYNAMIC].error, _i % 2 ? 0.06 : 0.03);
 }
 END_TEST
 

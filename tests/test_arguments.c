@@ -51,6 +51,7 @@ static const struct {
     {O8_ADEMAMIX, {OPTION(beta3, 1)}},
     {O8_ADEMAMIX, {OPTION(alpha_warmup, -1)}},
     {O8_ADEMAMIX, {OPTION(beta3_warmup, -1)}},
+    {O8_ADEMAMIX, {OPTION(alpha_warmup, 10), OPTION(alpha, 0)}},
     {O8_ADEMAMIX, {OPTION(beta3_warmup, 10), OPTION(beta3, 0.5)}},
     {O8_ADAMW, {OPTION(percentile_clipping, -1)}},
     {O8_ADAMW, {OPTION(percentile_clipping, 101)}},

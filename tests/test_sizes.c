@@ -30,6 +30,35 @@ START_TEST(views_get_the_bits_of_an_aligned_copy) {
 }
 END_TEST
 
+static rig *run_whole_chunks(o8_device device, int path) {
+    static const o8_dtype pairs[][2] = {{O8_F32, O8_F32},
+                                        {O8_BF16, O8_BF16},
+                                        {O8_BF16, O8_F32},
+                                        {O8_F16, O8_F16},
+                                        {O8_F16, O8_F32}};
+    rig *r = rig_on(device, CORE);
+    o8_options options = variant_options(path);
+    options.state_bits = 8;
+    rng noise = {8};
+    for (int k = 0; k < COUNT(pairs); k++) {
+        o8_tensor tensor = shaped(pairs[k][0], 3, 320);
+        tensor.grad_dtype = pairs[k][1];
+        slot_randomize(rig_add(r, options, tensor), &noise, 1e-3); /* into fp16's subnormals */
+    }
+    rig_run_noisy(r, &noise, 1, 3);
+    return r;
+}
+
+/* Aligned rows of whole chunks have kernels of their own, which portable C does without. */
+START_TEST(regular_kernels_get_the_bits_of_the_general_ones) {
+    const o8_device portable = {.isa = O8_ISA_PORTABLE};
+    const snapshot *expected = take_snapshot(run_whole_chunks(portable, _i), EVERYTHING);
+    REQUIRE_MATCHES(run_whole_chunks(rig_new(CORE)->config.device, _i), expected);
+    const o8_device avx2 = {.isa = O8_ISA_AVX2};
+    if (o8_device_check(avx2, NULL) == O8_OK) REQUIRE_MATCHES(run_whole_chunks(avx2, _i), expected);
+}
+END_TEST
+
 START_TEST(every_element_takes_one_step) {
     rig *r = rig_new(_i);
     o8_options options = plain_adamw();
@@ -95,6 +124,7 @@ END_TEST
 
 SUITE(sizes) {
     add_test(suite, views_get_the_bits_of_an_aligned_copy, 2 * COUNT(sizes), QUICK);
+    add_test(suite, regular_kernels_get_the_bits_of_the_general_ones, PATH_COUNT, QUICK);
     add_test(suite, every_element_takes_one_step, LEVEL_COUNT, QUICK);
     add_test(suite, nothing_to_step_is_no_error, 1, QUICK);
     add_test(suite, one_call_equals_a_call_for_each_tensor, 1, QUICK);

@@ -92,7 +92,7 @@ typedef enum o8_rule {
 } o8_rule;
 
 typedef enum o8_codec {
-    O8_CODEC_ADAPTIVE, /* per-block absmax and range; the closest to 32-bit state */
+    O8_CODEC_ADAPTIVE, /* per-block absmax and range; faster, and mostly more accurate */
     O8_CODEC_DYNAMIC   /* the dynamic-exponent map that bitsandbytes stores */
 } o8_codec;
 
@@ -330,7 +330,7 @@ O8_API o8_status o8_state_to_f32(o8_device device, const o8_param *param,
                                  float *const values[O8_MAX_STATES], void *stream);
 
 /* Encodes all state arrays, rounding to nearest, and sets the step count. Refuses values that are
- * not finite and negative second moments, so it waits for the stream. */
+ * not finite and negative second moments, so it waits for the device. */
 O8_API o8_status o8_state_from_f32(o8_device device, const o8_param *param,
                                    const float *const values[O8_MAX_STATES], int64_t step,
                                    void *stream);
@@ -346,7 +346,7 @@ O8_API o8_status o8_master_set(o8_device device, const o8_param *param, const fl
 
 typedef struct o8_optimizer o8_optimizer;
 
-/* `options` become group 0. `config` may be NULL for the defaults. */
+/* `options` become group 0. `config` may be NULL for the defaults. Waits for the device. */
 O8_API o8_status o8_optimizer_create(o8_optimizer **optimizer, const o8_options *options,
                                      const o8_config *config);
 
@@ -375,7 +375,8 @@ O8_API o8_status o8_optimizer_set_lr(o8_optimizer *optimizer, size_t group, doub
 O8_API o8_status o8_optimizer_set_options(o8_optimizer *optimizer, size_t group,
                                           const o8_options *options);
 
-/* Refuses a change of device kind or index. A new loss_scale restarts the dynamic scale. */
+/* Refuses a change of device kind or index. A new loss_scale restarts the dynamic scale, and waits
+ * for the device. */
 O8_API o8_status o8_optimizer_set_config(o8_optimizer *optimizer, const o8_config *config);
 
 /* Views into the handle, valid until something is added to it. NULL or O8_INVALID_ARGUMENT for a
@@ -489,6 +490,7 @@ O8_API size_t o8_quantized_scale_bytes(const o8_quantized *quantized);
 O8_API o8_status o8_quantize(o8_device device, const void *values, o8_dtype dtype,
                              const o8_quantized *quantized, uint64_t *rejected, void *stream);
 
+/* To f32, bf16 or f16, which stops at 65504. */
 O8_API o8_status o8_dequantize(o8_device device, const o8_quantized *quantized, void *values,
                                o8_dtype dtype, void *stream);
 

@@ -63,6 +63,12 @@ O8_FN void o8_unpack_f16(o8_f *lanes, const void *bytes) {
     O8_EACH_VECTOR (i) lanes[i] = _mm256_cvtph_ps(_mm_loadu_si128((const __m128i_u *)bytes + i));
 }
 
+#define O8_NATIVE_F16_TRUNCATION
+O8_FN void o8_pack_truncated_f16(void *bytes, const o8_f *lanes) {
+    O8_EACH_VECTOR (i)
+        _mm_storeu_si128((__m128i_u *)bytes + i, _mm256_cvtps_ph(lanes[i], _MM_FROUND_TO_ZERO));
+}
+
 O8_FN void o8_pack_u8(void *bytes, const o8_u *lanes) {
     __m256i halves = _mm256_packus_epi32((__m256i)lanes[0], (__m256i)lanes[1]);
     __m256i order = _mm256_setr_epi32(0, 4, 1, 5, 0, 0, 0, 0);

@@ -59,6 +59,12 @@ O8_FN void o8_unpack_f16(o8_f *lanes, const void *bytes) {
     O8_EACH_VECTOR (i) lanes[i] = _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i_u *)bytes + i));
 }
 
+#define O8_NATIVE_F16_TRUNCATION
+O8_FN void o8_pack_truncated_f16(void *bytes, const o8_f *lanes) {
+    O8_EACH_VECTOR (i)
+        _mm256_storeu_si256((__m256i_u *)bytes + i, _mm512_cvtps_ph(lanes[i], _MM_FROUND_TO_ZERO));
+}
+
 O8_FN void o8_pack_u8(void *bytes, const o8_u *lanes) {
     __m512i first = _mm512_packus_epi32((__m512i)lanes[0], (__m512i)lanes[1]);
     __m512i second = _mm512_packus_epi32((__m512i)lanes[2], (__m512i)lanes[3]);

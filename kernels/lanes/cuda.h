@@ -69,6 +69,15 @@ O8_FN void o8_unpack_f16(o8_f *lanes, const void *bytes) {
         lanes[i] = __half2float(__ushort_as_half((unsigned short)(pair >> (i % 2 * 16))));
     }
 }
+
+#define O8_NATIVE_F16_TRUNCATION
+O8_FN void o8_pack_truncated_f16(void *bytes, const o8_f *lanes) {
+    O8_UNROLL
+    for (int i = 0; i < O8_PACK; i += 2)
+        ((uint32_t *)bytes)[i / 2] =
+            o8_pick_bytes(__half_as_ushort(__float2half_rz(lanes[i])),
+                          __half_as_ushort(__float2half_rz(lanes[i + 1])), 0x5410);
+}
 #endif
 
 #endif

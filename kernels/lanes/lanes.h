@@ -21,9 +21,10 @@
  *   o8_add_low16           adds the low halves, which wrap; the second high half must be zero
  *   o8_lookup8             a table entry, by the low three bits of the index
  *   o8_max_lane, o8_min_lane
- *   o8_add_squares         onto O8_WIDTH doubles
+ *   o8_add_squares         onto O8_WIDTH doubles, where squares are exact, so fused or not is alike
  *   o8_pack_*, o8_unpack_* a chunk to or from memory; 16-bit elements sit in the high halves
  *   o8_unpack_f16          where O8_NATIVE_F16 is defined
+ *   o8_pack_truncated_f16  where O8_NATIVE_F16_TRUNCATION is
  *
  * The f64 set has only what rules need. */
 #ifndef O8_LANES_LANES_H

@@ -62,7 +62,8 @@ O8_FN o8_block_bounds o8_update_block(const o8_rule_spec *spec, o8_pass *pass,
                                       o8_pending *pending) {
     const o8_operands *operands = &pass->operands;
     int64_t index = pass->dithering.first_index + cursor->at + o8_chunk_offset(0);
-    o8_dither dither = o8_dither_from(O8_WEIGHT_QUANTITY, pass->weight_phase, index, 0);
+    o8_dither dither = o8_dither_from(O8_WEIGHT_QUANTITY, pass->weight_phase, index,
+                                      o8_dither_base(&operands->weight));
     o8_extents extents = o8_empty_extents();
     O8_EACH_CHUNK (chunk, cursor) {
         o8_place place = o8_place_of(cursor, chunk, operands->regular);

@@ -53,7 +53,7 @@ O8_FN void o8_decide_job(const o8_plan *plan, uint32_t job_index, bool final) {
     if (decision->skip) return;
 
     const o8_options *options = &plan->options[job->options];
-    const o8_occasion occasion = {options, job->header->step + 1, (double)job->global_size};
+    const o8_occasion occasion = {options, job->header->step + 1};
     double scale = verdict.grad_scale;
     if (job->history)
         scale *= o8_percentile_factor(job->history,

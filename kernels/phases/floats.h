@@ -67,7 +67,29 @@ O8_FN void o8_split_off_residual(o8_u *half, const o8_floats *floats, o8_place p
     O8_EACH_VECTOR (i) half[i] = o8_round_half_for_residual(half[i]);
 }
 
-/* `dither` has a high half of zero. */
+O8_FN void o8_store_dithered_f16(void *array, o8_place place, const o8_f *x, o8_dither *dither) {
+    o8_f moved[O8_PACK];
+    O8_EACH_VECTOR (i) moved[i] = o8_dither_for_f16(x[i], o8_dither_next(dither));
+#ifdef O8_NATIVE_F16_TRUNCATION
+    o8_staging staging;
+    o8_pack_truncated_f16(o8_target(&staging, array, 2, place), moved);
+    o8_commit(&staging, array, 2, place);
+#else
+    o8_u half[O8_PACK];
+    O8_EACH_VECTOR (i) half[i] = o8_to_long_f16(moved[i], false);
+    o8_store(array, 2, place, half);
+#endif
+}
+
+O8_FN bool o8_is_dithered_f16(const o8_floats *floats) {
+    return floats->dtype == O8_F16 && floats->rounding == O8_ROUND_STOCHASTIC;
+}
+
+/* The high half that o8_store_floats() wants of its dither. */
+O8_FN uint32_t o8_dither_base(const o8_floats *floats) {
+    return o8_is_dithered_f16(floats) ? O8_DITHER_PLUS_128 : 0;
+}
+
 O8_FN void o8_store_floats(const o8_floats *floats, o8_place place, const o8_f *x,
                            o8_dither *dither) {
     o8_u half[O8_PACK];
@@ -75,12 +97,14 @@ O8_FN void o8_store_floats(const o8_floats *floats, o8_place place, const o8_f *
         o8_store_words(floats->data, place, x);
         return;
     }
+    if (o8_is_dithered_f16(floats)) {
+        o8_store_dithered_f16(floats->data, place, x, dither);
+        return;
+    }
     if (floats->rounding == O8_ROUND_STOCHASTIC) {
         /* A NaN here was read as bf16 and left alone, so the sum cannot carry out of its payload.
          */
-        O8_EACH_VECTOR (i)
-            half[i] = floats->dtype == O8_F16 ? o8_to_long_f16(x[i], false) : o8_bits(x[i]);
-        O8_EACH_VECTOR (i) half[i] += o8_dither_next(dither);
+        O8_EACH_VECTOR (i) half[i] = o8_bits(x[i]) + o8_dither_next(dither);
     } else if (o8_residual_width(floats->rounding)) {
         O8_EACH_VECTOR (i) half[i] = o8_to_long_half(x[i], floats->dtype, false);
         o8_split_off_residual(half, floats, place, dither);

@@ -19,10 +19,15 @@ O8_FN o8_storage o8_storage_of(o8_flavour flavour) {
 
 O8_FN o8_operands o8_operands_of(const o8_job *job, o8_flavour flavour) {
     o8_operands operands = {job->weight, o8_plain_floats(job->grad, (o8_dtype)job->grad_dtype),
-                            job->state, flavour == O8_FLAVOUR_f32 || flavour == O8_FLAVOUR_bf16};
-    if (operands.regular) {
-        operands.weight.dtype = operands.grad.dtype = flavour == O8_FLAVOUR_f32 ? O8_F32 : O8_BF16;
-        operands.weight.rounding = O8_ROUND_STOCHASTIC;
+                            job->state, flavour < O8_FLAVOUR_adaptive};
+    if (!operands.regular) return operands;
+    operands.weight.rounding = O8_ROUND_STOCHASTIC;
+    if (flavour == O8_FLAVOUR_f16) {
+        operands.weight.dtype = O8_F16;
+        operands.grad.dtype = job->grad_dtype == O8_F32 ? O8_F32 : O8_F16;
+    } else {
+        operands.weight.dtype = flavour == O8_FLAVOUR_f32 ? O8_F32 : O8_BF16;
+        operands.grad.dtype = flavour == O8_FLAVOUR_bf16 ? O8_BF16 : O8_F32;
     }
     return operands;
 }

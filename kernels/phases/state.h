@@ -124,6 +124,7 @@ O8_FN o8_encoders o8_settle_scales(const o8_blocks *state, const o8_formats *for
     O8_EACH_STATE(o8_scaled_states(formats),
                   encoders.state[s] = o8_settle_scale(&scales, s, formats->state[s],
                                                       bounds->state[s], before_step));
+    /* No member can still be reading the old scales: the bounds depend on what each decoded. */
     if (o8_member() == 0) O8_EACH_STATE(words, state->scales[block * words + s] = scales.word[s]);
     return encoders;
 }

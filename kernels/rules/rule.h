@@ -36,7 +36,7 @@ typedef struct o8_element {
 typedef struct o8_occasion {
     const o8_options *options;
     int64_t step; /* the one being taken, from 1 */
-    double size;  /* elements of the whole tensor, over all shards */
+
 } o8_occasion;
 
 typedef struct o8_rule_spec {

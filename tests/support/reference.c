@@ -126,11 +126,13 @@ static double lamb_trust(const reference_tensor *t) {
 
 /* Wortsman et al. 2023 */
 static double stable_adamw_damping(const reference_tensor *t, const schedule *s) {
-    double sum = 0, eps = t->options->eps;
-    for (int64_t i = 0; i < t->size; i++)
-        if (isfinite(t->grad[i]))
-            sum += t->grad[i] * t->grad[i] / fmax(t->square[i] / s->correction2, eps * eps);
-    return 1 / fmax(1, sqrt(sum / (double)t->size) / t->options->clip_thresh);
+    double sum = 0, count = 0, eps = t->options->eps;
+    for (int64_t i = 0; i < t->size; i++) {
+        if (!isfinite(t->grad[i])) continue;
+        sum += t->grad[i] * t->grad[i] / fmax(t->square[i] / s->correction2, eps * eps);
+        count++;
+    }
+    return 1 / fmax(1, sqrt(sum / fmax(count, 1)) / t->options->clip_thresh);
 }
 
 static void update(reference_tensor *t) {
