@@ -10,7 +10,11 @@ if(TARGET o8_cuda_runtime)
   target_link_libraries(o8_bench PRIVATE o8_cuda_runtime)
 endif()
 
+add_executable(o8_bench_checkpoint checkpoint.c fail.c settings.c)
+target_link_libraries(o8_bench_checkpoint PRIVATE optim8::optim8 OpenMP::OpenMP_C)
+
 if(O8_BUILD_TESTS)
+  add_test(NAME bench_checkpoint COMMAND o8_bench_checkpoint --megabytes 16 --threads 1)
   add_test(NAME bench_report COMMAND ${CMAKE_COMMAND} -DBENCH=$<TARGET_FILE:o8_bench>
                                      -P ${CMAKE_CURRENT_SOURCE_DIR}/check_report.cmake)
   set_tests_properties(bench_report PROPERTIES LABELS examples ENVIRONMENT OMP_WAIT_POLICY=passive)

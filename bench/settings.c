@@ -26,7 +26,7 @@ static const char usage[] =
     "N may end in K, M or G (powers of 1024). A case is named RULE/WEIGHTS/STATE[/FEATURE]:\n"
     "  --filter '^adamw/bf16/8bit$' --filter lion/f32\n";
 
-static int64_t parse_count(const char *option, const char *text, int64_t most) {
+int64_t parse_count(const char *option, const char *text, int64_t most) {
     static const char suffixes[] = "KMG";
     char *end = NULL;
     const int64_t number = strtoll(text, &end, 10);

@@ -20,4 +20,7 @@ static inline int64_t parameter_count(const settings *run) {
     return run->tensors * run->rows * run->row_length;
 }
 
+/* The value of a numeric option, from 1 to `most`. */
+int64_t parse_count(const char *option, const char *text, int64_t most);
+
 #endif

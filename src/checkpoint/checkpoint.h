@@ -135,5 +135,6 @@ const char *o8_find_flaw(const o8_array *array, const void *data, size_t bytes);
 /* ---- checksum.c ---- */
 
 uint64_t o8_checksum(const void *data, size_t bytes, uint64_t seed);
+uint64_t o8_checksum_avx2(const void *data, size_t bytes, uint64_t seed);
 
 #endif

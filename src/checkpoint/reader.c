@@ -16,6 +16,7 @@ static o8_status read_description(o8_checkpoint *checkpoint, const char *path) {
     if (checkpoint->file < 0 || fstat(checkpoint->file, &about))
         return O8_IO_FAILURE("open it", errno);
     O8_TRY(o8_check_regular(&about));
+    (void)posix_fadvise(checkpoint->file, 0, 0, POSIX_FADV_SEQUENTIAL);
     uint64_t actual = (uint64_t)about.st_size;
     O8_TRY(o8_read_header(checkpoint, actual));
     uint64_t expected = checkpoint->data_start + checkpoint->data_bytes;

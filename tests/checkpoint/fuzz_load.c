@@ -1,6 +1,7 @@
 /* The loader's libFuzzer target. An input is a checkpoint file. Unless its eighth byte is set, its
  * header's length and padding, its size and its checksums are mended first, so that mutations get
  * past them. With O8_FUZZ_SEEDS=FOLDER, a small checkpoint of each rule is first written there. */
+#include "../support/random.h"
 #include "../support/variants.h"
 #include "forge.h"
 
@@ -54,12 +55,15 @@ static void write_seeds(const char *folder) {
         options.min_8bit_size = i % 4 == 3 ? 4096 : 0;
         options.codec = i % 3 == 2;
         options.rounding = i % (O8_ROUND_MASTER + 1);
-        options.percentile_clipping = i % 5 ? 100 : 50;
+        options.percentile_clipping = i % 5 == 1 ? 50 : 100;
         o8_optimizer *optimizer = new_optimizer(&options);
         o8_dtype dtype = i % 7 % (O8_F64 + 1);
         o8_tensor tensor =
             o8_make_tensor(i % 2 ? "w" : NULL, NULL, NULL, dtype, 2, i == 1 ? 257 : 9);
         CHECK(add(optimizer, tensor, &options) == O8_OK);
+        tensor.name = "v";
+        tensor.global_rows = 3;
+        if (i % 8 == 0) CHECK(add(optimizer, tensor, &options) == O8_OK);
         for (int step = 0; step < 3; step++) CHECK(o8_optimizer_step(optimizer, NULL) == O8_OK);
         char path[PATH_MAX];
         snprintf(path, sizeof path, "%s/seed-%d", folder, i);
@@ -153,6 +157,79 @@ static void load(const o8_checkpoint *checkpoint, size_t choice) {
         require_fresh(optimizer);
     }
     o8_optimizer_destroy(optimizer);
+}
+
+size_t LLVMFuzzerMutate(uint8_t *data, size_t size, size_t most);
+
+/* Replaces the value that follows a colon in the header by one that is likely to mean something. */
+static size_t mutate_value(uint8_t *file, size_t size, size_t most, size_t header_end, rng *r) {
+    static const char *const numbers[] = {"0",
+                                          "1",
+                                          "2",
+                                          "-1",
+                                          "8",
+                                          "32",
+                                          "99",
+                                          "256",
+                                          "0.5",
+                                          "0.999",
+                                          "1e-320",
+                                          "3e38",
+                                          "1e39",
+                                          "-0.0",
+                                          "true",
+                                          "false",
+                                          "null",
+                                          "[]",
+                                          "{}",
+                                          "4611686018427387904",
+                                          "9223372036854775807"};
+    static const char *const words[] = {"0",
+                                        "18446744073709551615",
+                                        "inf",
+                                        "f32",
+                                        "bf16",
+                                        "f16",
+                                        "f64",
+                                        "adaptive",
+                                        "dynamic",
+                                        "adam",
+                                        "lamb",
+                                        "lars",
+                                        "stable_adamw",
+                                        "nearest",
+                                        "master",
+                                        "residual8",
+                                        "v"};
+    size_t from = (size_t)random_below(r, (int)header_end);
+    uint8_t *value = memchr(file + from, ':', header_end - from), *end = value;
+    if (!value++) return size;
+    while (end < file + header_end && *end != ',' && *end != '}') end++;
+    char text[40];
+    if (end > value && *value == '\\')
+        snprintf(text, sizeof text, "\\\"%s\\\"",
+                 words[random_below(r, sizeof words / sizeof *words)]);
+    else
+        snprintf(text, sizeof text, "%s",
+                 numbers[random_below(r, sizeof numbers / sizeof *numbers)]);
+    size_t length = strlen(text), rest = (size_t)(file + size - end);
+    size_t new_size = (size_t)(value - file) + length + rest;
+    if (new_size > most) return size;
+    memmove(value + length, end, rest);
+    memcpy(value, text, length);
+    return new_size;
+}
+
+/* libFuzzer's own mutations seldom leave the header valid, so they get only a third of the turns.
+ */
+size_t LLVMFuzzerCustomMutator(uint8_t *file, size_t size, size_t most, unsigned seed) {
+    rng r = {seed};
+    const uint8_t *close = memmem(file, size, "]}}", 3);
+    size_t data = close ? (size_t)(close - file) + 3 : size;
+    if (data == size || one_in(&r, 3)) return LLVMFuzzerMutate(file, size, most);
+    file[0] = (uint8_t)random_bits(&r); /* chooses the conversion */
+    if (one_in(&r, 2)) return mutate_value(file, size, most, data, &r);
+    return data + LLVMFuzzerMutate(file + data, size - data, size - data);
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *input, size_t size) {

@@ -210,6 +210,22 @@ START_TEST(streams_large_state) {
 }
 END_TEST
 
+/* What a load refuses as impossible, a save refuses too, so none of it may arise in a run. */
+START_TEST(extreme_runs_can_be_saved) {
+    static const double scales[] = {1e-40, 1e-30, 1e-19, 0, 1.8e19, 1e30, 1e-5, 1e160};
+    describe_case("%s", variants[_i].name);
+    rig *r = rig_new(HANDLE);
+    for (int k = 0; k < 4; k++)
+        add_named(r, NULL, k < 3 ? stored_as(variant_options(_i), k) : variant_options(_i),
+                  shaped(k < 3 ? O8_F32 : O8_F64, 1, 300));
+    for (int i = 0; i < COUNT(scales); i++) {
+        rig_run_noisy(r, &(rng){i}, scales[i], 3);
+        rig_run(r, -scales[i], 3);
+        load(r, saved(r), false);
+    }
+}
+END_TEST
+
 static int reduce_nothing(void *context, double *sums, size_t count, void *stream) {
     (void)context, (void)sums, (void)count, (void)stream;
     return 0;
@@ -352,6 +368,7 @@ SUITE(load) {
     add_test(suite, converts_tensors_of_many_slices, 3, SLOW);
     add_test(suite, converts_fresh_state, 1, QUICK);
     add_test(suite, streams_large_state, 1, SLOW);
+    if (!testing_cuda()) add_test(suite, extreme_runs_can_be_saved, VARIANT_COUNT, QUICK);
     add_test(suite, the_process_keeps_what_is_its_own, 1, QUICK);
     add_test(suite, state_stays_in_place, 3, QUICK);
     add_test(suite, an_idle_history_is_kept, 1, QUICK);
