@@ -14,7 +14,10 @@
 #include <sys/file.h>
 #include <unistd.h>
 
-enum { MOST_LINKS = 40 }; /* as in Linux */
+enum {
+    MOST_LINKS = 40,   /* as in Linux */
+    MOST_TURNS = 10000 /* ends the wait on a file system whose inode numbers are not steady */
+};
 
 typedef struct replacement {
     int folder;
@@ -24,6 +27,7 @@ typedef struct replacement {
 
     int draft;
     bool is_named;
+    int turns; /* spent waiting for the name */
     char draft_name[40];
     char draft_link[40]; /* in /proc */
 } replacement;
@@ -83,7 +87,8 @@ static bool has_draft_name(const replacement *self, int file) {
 }
 
 /* Waits for the save that holds the draft's name, or removes what a killed one left there. */
-static o8_status vacate_draft_name(const replacement *self) {
+static o8_status vacate_draft_name(replacement *self) {
+    if (++self->turns > MOST_TURNS) return O8_IO_FAILURE("create a file in its directory", EBUSY);
     int other = openat(self->folder, self->draft_name,
                        O_RDWR | O_NOFOLLOW | O_NONBLOCK | O_NOCTTY | O_CLOEXEC);
     int error = other < 0 ? errno : 0;

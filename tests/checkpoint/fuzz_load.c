@@ -203,7 +203,8 @@ static size_t mutate_value(uint8_t *file, size_t size, size_t most, size_t heade
                                         "v"};
     size_t from = (size_t)random_below(r, (int)header_end);
     uint8_t *value = memchr(file + from, ':', header_end - from), *end = value;
-    if (!value++) return size;
+    if (!value) return size;
+    value++;
     while (end < file + header_end && *end != ',' && *end != '}') end++;
     char text[40];
     if (end > value && *value == '\\')
