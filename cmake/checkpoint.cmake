@@ -2,7 +2,7 @@
 
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(O8_JANSSON REQUIRED IMPORTED_TARGET jansson>=2.11)
-pkg_check_modules(O8_XXHASH REQUIRED libxxhash>=0.8.0)
+pkg_check_modules(O8_XXHASH REQUIRED libxxhash>=0.8)
 
 set(o8_checkpoint_sources
     arrays checksum checksum_avx2 contents file header json load manifest match reader records

@@ -34,7 +34,7 @@ lint_format_and_scripts() {
     mapfile -t c_family < <(find_files -regex '.*\.\(c\|h\|cpp\|hpp\|cu\|cuh\)')
     mapfile -t shell < <(scripts_in 'sh|bash' sh)
     mapfile -t python < <(scripts_in python3 py)
-    mapfile -t typed < <(printf '%s\n' "${python[@]}" | grep -v '^python/tests/')
+    mapfile -t typed < <(printf '%s\n' "${python[@]}" | grep -vE '^(python/tests|tests/checkpoint)/')
 
     "$clang_format" --dry-run --Werror "${c_family[@]}" || status=1
     shellcheck --external-sources "${shell[@]}" || status=1
@@ -42,6 +42,8 @@ lint_format_and_scripts() {
     "$venv/bin/ruff" check "${python[@]}" || status=1
     "$venv/bin/mypy" --strict --scripts-are-modules --cache-dir build/mypy-cache \
         --python-executable "$with_torch/bin/python" "${typed[@]}" || status=1
+    "$venv/bin/mypy" --strict --cache-dir build/mypy-cache \
+        --python-executable "$(python_tools safetensors)/bin/python" tests/checkpoint || status=1
     return "$status"
 }
 

@@ -18,9 +18,9 @@ typedef struct piece {
     size_t bytes;
     bool is_last; /* of its array */
 
+    int error;
     uint64_t hash;
     const char *flaw;
-    int error;
 } piece;
 
 typedef struct transfer {

@@ -50,7 +50,8 @@ heap_use take_heap_use(void) {
 static void *tally(void *block, long sign) {
     if (!block) return NULL;
     blocks += sign;
-    long now = bytes_in_use += sign * (long)malloc_usable_size(block);
+    long change = sign * (long)malloc_usable_size(block);
+    long now = atomic_fetch_add(&bytes_in_use, change) + change;
     if (now > peak_bytes) peak_bytes = now;
     return block;
 }

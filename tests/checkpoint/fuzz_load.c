@@ -217,7 +217,7 @@ static size_t mutate_value(uint8_t *file, size_t size, size_t most, size_t heade
     size_t new_size = (size_t)(value - file) + length + rest;
     if (new_size > most) return size;
     memmove(value + length, end, rest);
-    memcpy(value, text, length);
+    for (size_t i = 0; i < length; i++) value[i] = (uint8_t)text[i];
     return new_size;
 }
 

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 import xxhash
+from numpy.typing import NDArray
 from safetensors import safe_open
 
 ODD_NAME = 'odd/"\\\n\x1b[2J\u00e9'
@@ -42,7 +43,9 @@ class Checkpoint(unittest.TestCase):
         )
         return done.returncode, done.stdout, done.stderr
 
-    def assert_ends(self, values: Any, recorded: dict[str, float], tolerance: float) -> None:  # noqa: ANN401
+    def assert_ends(
+        self, values: NDArray[Any], recorded: dict[str, float], tolerance: float
+    ) -> None:
         ends = [recorded["first"], recorded["last"]]
         np.testing.assert_allclose(values.ravel()[[0, -1]], ends, rtol=tolerance, atol=0)
 
@@ -57,7 +60,9 @@ class Checkpoint(unittest.TestCase):
     def test_plain_state(self) -> None:
         self.assertEqual(self.arrays[f"{ODD_NAME}/exp_avg"].shape, (2, 3))
         self.assertEqual(self.arrays["#0:sum"].dtype, np.float64)
-        self.assert_ends(self.arrays[f"{ODD_NAME}/exp_avg"], self.recorded[7]["arrays"]["exp_avg"], 0)
+        self.assert_ends(
+            self.arrays[f"{ODD_NAME}/exp_avg"], self.recorded[7]["arrays"]["exp_avg"], 0
+        )
         self.assert_ends(self.arrays["#0:sum"], self.recorded[8]["arrays"]["sum"], 0)
 
     def test_codes_decode_as_the_docs_say(self) -> None:

@@ -99,16 +99,18 @@ END_TEST
 
 START_TEST(saves_at_once_take_turns) {
     const char *folder = folder_for_row(_i), *path = path_in(folder, "state");
-    rig *rigs[] = {forkable_rig(1), forkable_rig(2), forkable_rig(3)}, *reader = forkable_rig(0);
+    enum { WRITERS = 3 };
+    rig *rigs[WRITERS] = {forkable_rig(1), forkable_rig(2), forkable_rig(3)};
+    rig *reader = forkable_rig(0);
     REQUIRE_OK(save(reader, path));
-    for (int i = 0; i < COUNT(rigs); i++) {
+    for (int i = 0; i < WRITERS; i++) {
         if (fork() != 0) continue;
         for (int saves = 0; saves < 20; saves++)
             if (save(rigs[i], path) || o8_optimizer_load(reader->handle, path, NULL, NULL))
                 _exit(1);
         _exit(0);
     }
-    for (int i = 0, status = 0; i < COUNT(rigs); i++) REQUIRE_TRUE(wait(&status) > 0 && !status);
+    for (int i = 0, status = 0; i < WRITERS; i++) REQUIRE_TRUE(wait(&status) > 0 && !status);
     REQUIRE_EQUAL(count_files(folder), 1);
 }
 END_TEST
