@@ -1,0 +1,221 @@
+// Typed options for <optim8/optim8.hpp> and <optim8/torch.hpp>. As in LibTorch, lr() reads a field
+// and lr(x) sets it and chains. optim8.h explains the fields, and the library supplies the defaults
+// and checks the values.
+#ifndef OPTIM8_OPTIONS_HPP
+#define OPTIM8_OPTIONS_HPP
+
+#if __cplusplus < 201703L
+#error "optim8's C++ headers need C++17 or later"
+#endif
+
+#include <optim8/optim8.h>
+
+#include <tuple>
+
+namespace optim8 {
+namespace detail {
+
+// The fields of every rule. Storage gives raw() and store().
+template <class Self, class Storage> struct CommonFields : Storage {
+    using Storage::Storage;
+    CommonFields() = default;
+    CommonFields(double first_lr) { this->store(&o8_options::lr, first_lr); }
+
+    operator o8_options() const { return this->raw(); }
+
+    double lr() const { return this->raw().lr; }
+    Self &lr(double x) { return set(&o8_options::lr, x); }
+    const float *lr_pointer() const { return this->raw().lr_pointer; }
+    Self &lr_pointer(const float *x) { return set(&o8_options::lr_pointer, x); }
+    double weight_decay() const { return this->raw().weight_decay; }
+    Self &weight_decay(double x) { return set(&o8_options::weight_decay, x); }
+    bool decoupled_weight_decay() const { return this->raw().decoupled_weight_decay; }
+    Self &decoupled_weight_decay(bool x) { return set(&o8_options::decoupled_weight_decay, x); }
+    bool maximize() const { return this->raw().maximize; }
+    Self &maximize(bool x) { return set(&o8_options::maximize, x); }
+    int percentile_clipping() const { return this->raw().percentile_clipping; }
+    Self &percentile_clipping(int x) { return set(&o8_options::percentile_clipping, x); }
+    int state_bits() const { return this->raw().state_bits; }
+    Self &state_bits(int x) { return set(&o8_options::state_bits, x); }
+    int64_t min_8bit_size() const { return this->raw().min_8bit_size; }
+    Self &min_8bit_size(int64_t x) { return set(&o8_options::min_8bit_size, x); }
+    o8_codec codec() const { return this->raw().codec; }
+    Self &codec(o8_codec x) { return set(&o8_options::codec, x); }
+    o8_rounding rounding() const { return this->raw().rounding; }
+    Self &rounding(o8_rounding x) { return set(&o8_options::rounding, x); }
+
+  protected:
+    template <class T> Self &set(T o8_options::*field, T value) {
+        this->store(field, value);
+        return static_cast<Self &>(*this);
+    }
+};
+
+// Each of these adds to its Base the fields that only some rules have.
+
+template <class Base> struct Betas : Base {
+    using Base::Base;
+    std::tuple<double, double> betas() const { return {this->raw().beta1, this->raw().beta2}; }
+    auto &betas(std::tuple<double, double> x) {
+        this->set(&o8_options::beta1, std::get<0>(x));
+        return this->set(&o8_options::beta2, std::get<1>(x));
+    }
+};
+
+template <class Base> struct Eps : Base {
+    using Base::Base;
+    double eps() const { return this->raw().eps; }
+    auto &eps(double x) { return this->set(&o8_options::eps, x); }
+};
+
+template <class Base> struct Amsgrad : Base {
+    using Base::Base;
+    bool amsgrad() const { return this->raw().amsgrad; }
+    auto &amsgrad(bool x) { return this->set(&o8_options::amsgrad, x); }
+};
+
+template <class Base> struct Alpha : Base {
+    using Base::Base;
+    double alpha() const { return this->raw().alpha; }
+    auto &alpha(double x) { return this->set(&o8_options::alpha, x); }
+};
+
+template <class Base> struct Centered : Base {
+    using Base::Base;
+    bool centered() const { return this->raw().centered; }
+    auto &centered(bool x) { return this->set(&o8_options::centered, x); }
+};
+
+template <class Base> struct Momentum : Base {
+    using Base::Base;
+    double momentum() const { return this->raw().momentum; }
+    auto &momentum(double x) { return this->set(&o8_options::momentum, x); }
+};
+
+template <class Base> struct Nesterov : Base {
+    using Base::Base;
+    double dampening() const { return this->raw().dampening; }
+    auto &dampening(double x) { return this->set(&o8_options::dampening, x); }
+    bool nesterov() const { return this->raw().nesterov; }
+    auto &nesterov(bool x) { return this->set(&o8_options::nesterov, x); }
+};
+
+template <class Base> struct ClipThresh : Base {
+    using Base::Base;
+    double clip_thresh() const { return this->raw().clip_thresh; }
+    auto &clip_thresh(double x) { return this->set(&o8_options::clip_thresh, x); }
+};
+
+template <class Base> struct Accumulator : Base {
+    using Base::Base;
+    double lr_decay() const { return this->raw().lr_decay; }
+    auto &lr_decay(double x) { return this->set(&o8_options::lr_decay, x); }
+    double initial_accumulator_value() const { return this->raw().initial_accumulator; }
+    auto &initial_accumulator_value(double x) {
+        return this->set(&o8_options::initial_accumulator, x);
+    }
+};
+
+template <class Base> struct SlowAverage : Base {
+    using Base::Base;
+    double beta3() const { return this->raw().beta3; }
+    auto &beta3(double x) { return this->set(&o8_options::beta3, x); }
+    int64_t alpha_warmup() const { return this->raw().alpha_warmup; }
+    auto &alpha_warmup(int64_t x) { return this->set(&o8_options::alpha_warmup, x); }
+    int64_t beta3_warmup() const { return this->raw().beta3_warmup; }
+    auto &beta3_warmup(int64_t x) { return this->set(&o8_options::beta3_warmup, x); }
+};
+
+template <class Base> struct Trust : Base {
+    using Base::Base;
+    double trust_coefficient() const { return this->raw().trust_coefficient; }
+    auto &trust_coefficient(double x) { return this->set(&o8_options::trust_coefficient, x); }
+};
+
+// Only declared: the return type is the rule's list of fields.
+template <o8_rule> struct Tag {};
+template <class B> Amsgrad<Eps<Betas<B>>> fields_of(Tag<O8_ADAM>);
+template <class B> Amsgrad<Eps<Betas<B>>> fields_of(Tag<O8_ADAMW>);
+template <class B> Momentum<Centered<Eps<Alpha<B>>>> fields_of(Tag<O8_RMSPROP>);
+template <class B> Nesterov<Momentum<B>> fields_of(Tag<O8_SGD>);
+template <class B> ClipThresh<Eps<Betas<B>>> fields_of(Tag<O8_STABLE_ADAMW>);
+template <class B> Betas<B> fields_of(Tag<O8_LION>);
+template <class B> Accumulator<Eps<B>> fields_of(Tag<O8_ADAGRAD>);
+template <class B> SlowAverage<Alpha<Eps<Betas<B>>>> fields_of(Tag<O8_ADEMAMIX>);
+template <class B> Eps<Betas<B>> fields_of(Tag<O8_LAMB>);
+template <class B> Trust<Nesterov<Momentum<B>>> fields_of(Tag<O8_LARS>);
+
+template <o8_rule Rule, class Self, class Storage>
+using Fields = decltype(fields_of<CommonFields<Self, Storage>>(Tag<Rule>()));
+
+template <o8_rule Rule> class PlainStorage {
+  public:
+    const o8_options &raw() const { return options_; }
+
+  protected:
+    template <class T> void store(T o8_options::*field, T value) { options_.*field = value; }
+
+  private:
+    o8_options options_ = o8_default_options(Rule);
+};
+
+} // namespace detail
+
+// Made from nothing or from a learning rate. Converts to o8_options.
+template <o8_rule Rule>
+struct Options : detail::Fields<Rule, Options<Rule>, detail::PlainStorage<Rule>> {
+    using Fields = detail::Fields<Rule, Options, detail::PlainStorage<Rule>>;
+    using Fields::Fields;
+};
+
+using AdamOptions = Options<O8_ADAM>;
+using AdamWOptions = Options<O8_ADAMW>;
+using RMSpropOptions = Options<O8_RMSPROP>;
+using SGDOptions = Options<O8_SGD>;
+using StableAdamWOptions = Options<O8_STABLE_ADAMW>;
+using LionOptions = Options<O8_LION>;
+using AdagradOptions = Options<O8_ADAGRAD>;
+using AdEMAMixOptions = Options<O8_ADEMAMIX>;
+using LAMBOptions = Options<O8_LAMB>;
+using LARSOptions = Options<O8_LARS>;
+
+// The settings of a whole step. Converts to and from o8_config, which is also how to read them.
+class Config {
+  public:
+    Config(const o8_config &config = o8_default_config()) : config_(config) {}
+    operator const o8_config &() const { return config_; }
+
+    Config &cuda(int index = 0) {
+        config_.device.kind = O8_CUDA;
+        return set(config_.device.index, index);
+    }
+    Config &threads(int x) { return set(config_.device.threads, x); }
+    Config &isa(o8_isa x) { return set(config_.device.isa, x); }
+    Config &seed(uint64_t x) { return set(config_.seed, x); }
+    Config &max_grad_norm(double x) { return set(config_.max_grad_norm, x); }
+    Config &skip_nonfinite(bool x) { return set(config_.skip_nonfinite, x); }
+    Config &zero_grad(bool x) { return set(config_.zero_grad, x); }
+    Config &loss_scale(double x) { return set(config_.loss_scale, x); }
+    Config &dynamic_loss_scale(bool x) { return set(config_.dynamic_loss_scale, x); }
+    Config &growth_factor(double x) { return set(config_.growth_factor, x); }
+    Config &backoff_factor(double x) { return set(config_.backoff_factor, x); }
+    Config &growth_interval(int64_t x) { return set(config_.growth_interval, x); }
+    Config &grad_scale_pointer(const float *x) { return set(config_.grad_scale_pointer, x); }
+    Config &skip_pointer(const float *x) { return set(config_.skip_pointer, x); }
+    Config &all_reduce(o8_all_reduce_fn function, void *context) {
+        config_.all_reduce = function;
+        return set(config_.all_reduce_context, context);
+    }
+
+  private:
+    template <class T> Config &set(T &field, T value) {
+        field = value;
+        return *this;
+    }
+
+    o8_config config_;
+};
+
+} // namespace optim8
+
+#endif
