@@ -17,18 +17,12 @@ Parameter::Parameter(std::string label, int row_count, int column_count, o8_dtyp
     load_value();
 }
 
-o8_tensor Parameter::tensor() {
-    o8_tensor stepped =
-        o8_make_tensor(name.c_str(), value.data(), grad.data(), O8_F32, rows, columns);
-    if (dtype != O8_F32) {
-        stepped.weight = value16.data();
-        stepped.dtype = dtype;
-    }
-    if (dtype == O8_F16) {
-        stepped.grad = grad16.data();
-        stepped.grad_dtype = O8_F16;
-    }
-    return stepped;
+optim8::Tensor Parameter::tensor() {
+    const auto bf16 = [](uint16_t *bits) { return reinterpret_cast<optim8::BFloat16 *>(bits); };
+    const auto f16 = [](uint16_t *bits) { return reinterpret_cast<optim8::Float16 *>(bits); };
+    if (dtype == O8_BF16) return {name, bf16(value16.data()), grad.data(), rows, columns};
+    if (dtype == O8_F16) return {name, f16(value16.data()), f16(grad16.data()), rows, columns};
+    return {name, value.data(), grad.data(), rows, columns};
 }
 
 void Parameter::store_grad() {

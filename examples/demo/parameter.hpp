@@ -2,7 +2,7 @@
 // each step. That copy is no master: it holds nothing that the 16 bits do not.
 #pragma once
 
-#include <optim8/optim8.h>
+#include <optim8/optim8.hpp>
 
 #include <random>
 #include <string>
@@ -15,7 +15,7 @@ class Parameter {
               std::mt19937_64 &random);
 
     // What the optimizer steps. bf16 weights come with fp32 gradients, fp16 weights with fp16.
-    o8_tensor tensor();
+    optim8::Tensor tensor();
     void store_grad(); // before a step
     void load_value(); // after a step
 

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <chrono>
 #include <cmath>
-#include <stdexcept>
 
 using Clock = std::chrono::steady_clock;
 
@@ -11,29 +10,17 @@ static double ms_since(Clock::time_point start) {
     return std::chrono::duration<double, std::milli>(Clock::now() - start).count();
 }
 
-static void check(o8_status status) {
-    if (status != O8_OK) throw std::runtime_error(o8_last_error());
-}
-
 Trainer::Trainer(const Settings &settings, int state_bits, int steps)
-    : random(settings.config.seed), model(settings.dtype, random), peak_lr(settings.options.lr),
-      total_steps(steps) {
-    o8_config config = settings.config;
-    config.device.threads = 1; // the other run has the other core
+    : random(settings.config.seed), model(settings.dtype, random),
+      optimizer(settings.options, optim8::Config(settings.config).threads(1)), // a core each
+      peak_lr(settings.options.lr), total_steps(steps) {
     o8_options options = settings.options;
     options.state_bits = state_bits;
-    o8_optimizer *created = nullptr;
-    check(o8_optimizer_create(&created, &options, &config));
-    optimizer.reset(created);
-
-    size_t biases = 0;
+    optimizer.set_options(0, options);
     options.weight_decay = 0;
-    check(o8_optimizer_add_group(optimizer.get(), &options, &biases));
-    for (Parameter *parameter : model.parameters()) {
-        const o8_tensor tensor = parameter->tensor();
-        const size_t group = parameter->rows == 1 ? biases : 0;
-        check(o8_optimizer_add_tensor(optimizer.get(), group, &tensor, nullptr));
-    }
+    const size_t biases = optimizer.add_group(options);
+    for (Parameter *parameter : model.parameters())
+        optimizer.add(parameter->tensor(), parameter->rows == 1 ? biases : 0);
 }
 
 double Trainer::iterate(std::string_view text) {
@@ -43,15 +30,15 @@ double Trainer::iterate(std::string_view text) {
         example = text.substr(random() % (text.size() - Model::context), Model::context + 1);
 
     const double loss = model.forward(batch);
-    model.backward(batch, o8_optimizer_step_state(optimizer.get())->loss_scale);
+    model.backward(batch, optimizer.step_state()->loss_scale);
     for (Parameter *parameter : model.parameters()) parameter->store_grad();
 
     // A linear rise over the first twentieth of the run, then a linear fall to zero.
     const double done = (step + 0.5) / total_steps;
     const double lr = peak_lr * std::min(done / 0.05, (1 - done) / 0.95);
-    check(o8_optimizer_set_lr(optimizer.get(), O8_ALL_GROUPS, lr));
+    optimizer.set_lr(lr);
     const auto step_start = Clock::now();
-    check(o8_optimizer_step(optimizer.get(), nullptr));
+    optimizer.step();
     step_ms.push_back(ms_since(step_start));
 
     for (Parameter *parameter : model.parameters()) parameter->load_value();
@@ -83,11 +70,7 @@ std::string Trainer::continue_text(const std::string &prompt, int length) {
     return model.generate(prompt, length, random);
 }
 
-o8_stats Trainer::stats() const {
-    o8_stats stats{};
-    check(o8_optimizer_stats(optimizer.get(), &stats, nullptr));
-    return stats;
-}
+o8_stats Trainer::stats() const { return optimizer.stats(); }
 
 size_t Trainer::parameter_count() {
     size_t count = 0;
@@ -97,9 +80,8 @@ size_t Trainer::parameter_count() {
 
 size_t Trainer::large_state_bytes() const {
     size_t bytes = 0;
-    for (size_t i = 0; i < o8_optimizer_tensor_count(optimizer.get()); i++) {
-        o8_param param{};
-        check(o8_optimizer_param(optimizer.get(), i, &param));
+    for (size_t i = 0; i < optimizer.tensor_count(); i++) {
+        const o8_param param = optimizer.param(i);
         if (param.tensor->rows * param.tensor->row_length >= param.options->min_8bit_size)
             bytes += param.state->total_bytes;
     }

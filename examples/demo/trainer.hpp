@@ -4,7 +4,7 @@
 #include "model.hpp"
 #include "settings.hpp"
 
-#include <memory>
+#include <optim8/optim8.hpp>
 
 class Trainer {
   public:
@@ -32,8 +32,7 @@ class Trainer {
 
     std::mt19937_64 random;
     Model model;
-    std::unique_ptr<o8_optimizer, void (*)(o8_optimizer *)> optimizer{nullptr,
-                                                                      o8_optimizer_destroy};
+    optim8::Optimizer optimizer;
     double peak_lr;
     int step = 0, total_steps;
 };

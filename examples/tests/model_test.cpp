@@ -42,7 +42,7 @@ static void check_backward() {
         };
         const double ratio = (loss_at(distance) - loss_at(-distance)) / (2 * distance) / slope;
         parameter->value = start;
-        expect(std::abs(ratio - 1) < 0.01, parameter->tensor().name, ratio);
+        expect(std::abs(ratio - 1) < 0.01, parameter->tensor().raw().name, ratio);
     }
 }
 
@@ -63,7 +63,7 @@ static void check_f16() {
 static void check_model_reads_16_bits(o8_dtype dtype, uint16_t bits_of_one) {
     std::mt19937_64 random(1);
     Parameter parameter("weight", 1, 4, dtype, 0.1F, random);
-    static_cast<uint16_t *>(parameter.tensor().weight)[2] = bits_of_one;
+    static_cast<uint16_t *>(parameter.tensor().raw().weight)[2] = bits_of_one;
     parameter.load_value();
     expect(parameter.value[2] == 1, "the model sees the stepped weight", parameter.value[2]);
 }
