@@ -1,0 +1,16 @@
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(CHECK REQUIRED IMPORTED_TARGET check)
+
+add_executable(o8_torch_tests main.cpp)
+target_link_libraries(o8_torch_tests PRIVATE o8_libtorch PkgConfig::CHECK)
+set_source_files_properties(main.cpp PROPERTIES COMPILE_OPTIONS -O0)
+
+foreach(device cpu cuda)
+  add_test(NAME torch.${device} COMMAND o8_torch_tests ${device})
+endforeach()
+add_test(NAME torch.example COMMAND o8_torch_example --steps 150)
+add_test(NAME torch.example_without_text COMMAND o8_torch_example --text /nonexistent)
+set_tests_properties(torch.example_without_text PROPERTIES PASS_REGULAR_EXPRESSION "cannot read")
+add_test(NAME torch.bench COMMAND o8_torch_bench --parameters 100000 --repeats 1)
+set_tests_properties(torch.cpu torch.cuda torch.example torch.example_without_text torch.bench
+                     PROPERTIES LABELS torch SKIP_RETURN_CODE 77)

@@ -1,0 +1,42 @@
+// Tests <optim8/torch.hpp> on the device that the argument names. The topics are headers, since
+// every translation unit that includes LibTorch costs long to compile and to lint.
+#include "devices.hpp"
+#include "groups.hpp"
+#include "layouts.hpp"
+#include "resume.hpp"
+#include "rules.hpp"
+
+#include <sys/wait.h>
+#include <unistd.h>
+
+// In a child, since Check forks and CUDA does not survive that once it has started.
+static bool has_cuda() {
+    const pid_t child = fork();
+    if (child == 0)
+        _exit(torch::cuda::is_available() && !o8_device_check({O8_CUDA, 0, 0, {}}, nullptr) ? 0
+                                                                                            : 1);
+    int status = 1;
+    return waitpid(child, &status, 0) == child && status == 0;
+}
+
+int main(int argc, char **argv) {
+    const bool on_cuda = argc > 1 && std::string_view(argv[1]) == "cuda";
+    if (on_cuda && !has_cuda()) {
+        std::puts("Skipped: this needs a GPU, and CUDA builds of LibTorch and optim8");
+        return 77;
+    }
+    device = on_cuda ? at::kCUDA : at::kCPU;
+    Suite *suite = suite_create("torch");
+    for (TCase *tests : {rule_tests(), group_tests(), layout_tests(), resume_tests(),
+                         on_cuda ? cuda_tests() : cpu_tests()}) {
+        tcase_add_checked_fixture(
+            tests, [] { torch::manual_seed(1); }, nullptr);
+        tcase_set_timeout(tests, 300);
+        suite_add_tcase(suite, tests);
+    }
+    SRunner *runner = srunner_create(suite);
+    srunner_run_all(runner, CK_ENV);
+    const int failed = srunner_ntests_failed(runner);
+    srunner_free(runner);
+    return failed != 0;
+}

@@ -1,0 +1,165 @@
+// torch::save and torch::load, and moving state to and from LibTorch's optimizers.
+#pragma once
+
+#include "support.hpp"
+
+// The second optimizer is built with the defaults, so all options must come from the archive.
+START_TEST(resuming_is_bit_exact) {
+    o8_options options = options_with_state(_i);
+    options.percentile_clipping = 30;
+    options.rounding = o8_rounding(_i % 4);
+    options.codec = o8_codec(_i % 2);
+    const auto config =
+        optim8::Config().seed(UINT64_MAX).dynamic_loss_scale(true).loss_scale(2).growth_interval(3);
+    for (const at::ScalarType dtype : {at::kFloat, at::kBFloat16, at::kHalf, at::kDouble}) {
+        const Tensors a = model(dtype);
+        const auto straight = make(a, options, config);
+        train(*straight, 0, 5);
+        const Tensors b = copies(a);
+        const auto resumed = make(b, o8_default_options(options.rule));
+        load(*resumed, saved(*straight));
+        ck_assert_uint_eq(resumed->state_bytes(), straight->state_bytes());
+        ck_assert(resumed->state_of(b[0])->values[0].scalar_type() == at::kByte);
+        train(*straight, 5, 10);
+        train(*resumed, 5, 10);
+        ASSERT_SAME(a, b);
+        ck_assert_float_eq(resumed->step_state().loss_scale, 16);
+    }
+}
+END_TEST
+
+START_TEST(the_step_count_goes_on_exactly) {
+    for (const int64_t steps : {257, (1 << 24) + 1}) {
+        const Tensor weight = zeros();
+        theirs::AdamW peer({weight});
+        push(peer, {weight}, 1);
+        static_cast<theirs::AdamWParamState &>(*peer.state().begin()->second).step(steps);
+        ours::AdamW first({weight}), second({weight});
+        first.from_torch(peer);
+        load(second, saved(first));
+        second.step();
+        ck_assert_int_eq(second.state_of(weight)->step(), steps + 1);
+    }
+}
+END_TEST
+
+START_TEST(saved_options_win_until_they_are_changed) {
+    const Tensor weight = zeros();
+    ours::Adam first({weight}, ours::AdamOptions().betas({0.9, 0.95}).codec(O8_CODEC_DYNAMIC));
+    push(first, {weight}, 1, 10);
+    ours::Adam second({weight}, ours::AdamOptions().state_bits(32));
+    ours::AdamOptions &options = second.options();
+    load(second, saved(first));
+    ck_assert_double_eq(std::get<1>(options.betas()), 0.95);
+    ck_assert_int_eq(options.codec(), O8_CODEC_DYNAMIC);
+    ck_assert_int_eq(second.state_of(weight)->bits(), 8);
+
+    options.state_bits(32);
+    push(second, {weight}, 1, 10);
+    ck_assert_int_eq(second.state_of(weight)->bits(), 32);
+    ck_assert_double_eq_tol(average(second.state_of(weight)->moments()["exp_avg"]),
+                            1 - std::pow(0.9, 20), 1e-3);
+}
+END_TEST
+
+START_TEST(a_failed_load_changes_nothing) {
+    const Tensors a = model(), b = copies(a);
+    ours::AdamW target(a), witness(b);
+    train(target, 0, 3);
+    train(witness, 0, 3);
+    const auto archive_of = [](const Tensors &weights, o8_rule rule = O8_ADAMW) {
+        const auto other = make(weights, options_with_state(rule), optim8::Config().seed(5));
+        train(*other, 7, 9);
+        return saved(*other);
+    };
+    Tensors turned = model();
+    turned[1] = noise({101, 50});
+    ASSERT_REFUSED("parameter 1 of group 0 has shape [50, 101]", load(target, archive_of(turned)));
+    ASSERT_REFUSED("has 1 parameters in group 0", load(target, archive_of({zeros()})));
+    ASSERT_REFUSED("is of lion", load(target, archive_of(model(), O8_LION)));
+    const std::string good = archive_of(model());
+    ASSERT_REFUSED("failed reading zip", load(target, good.substr(0, good.size() / 2)));
+
+    theirs::AdamW peer(turned, 0.5);
+    train(peer, 0, 1);
+    ASSERT_REFUSED("parameter 1 of group 0 has shape [50, 101]", load(target, saved(peer)));
+
+    torch::serialize::OutputArchive newer;
+    newer.write("optim8_version", c10::IValue(2));
+    std::ostringstream stream;
+    newer.save_to(stream);
+    ASSERT_REFUSED("format version 2", load(target, stream.str()));
+
+    train(target, 3, 6);
+    train(witness, 3, 6);
+    ASSERT_SAME(a, b);
+}
+END_TEST
+
+// A byte of the state's codes, and one of an option.
+START_TEST(a_flipped_byte_is_found) {
+    const Tensor weight = noise({4096});
+    ours::AdamW optimizer({weight}, 0x1.31323334353p-10);
+    train(optimizer, 0, 2);
+    const Tensor codes = optimizer.state_of(weight)->values[0].cpu();
+    const std::string good = saved(optimizer);
+    for (const std::string &needle : {std::string(static_cast<char *>(codes.data_ptr()), 64),
+                                      std::string("\x3f\x53\x13\x23\x33\x43\x53")}) {
+        std::string bad = good;
+        bad.at(bad.find(needle) + 5) ^= 1;
+        ASSERT_REFUSED("checksum", load(optimizer, bad));
+    }
+}
+END_TEST
+
+START_TEST(training_moves_from_torch_and_back) {
+    const Tensor weight = zeros();
+    theirs::AdamW first({weight}, theirs::AdamWOptions().weight_decay(0));
+    push(first, {weight}, 1, 10);
+    ours::AdamW second({weight}, 0.5);
+    load(second, saved(first));
+    push(second, {weight}, 1, 10);
+    ck_assert_int_eq(second.state_of(weight)->bits(), 8);
+    theirs::AdamW third = second.to_torch();
+    push(third, {weight}, 1, 10);
+    ck_assert_int_eq(static_cast<theirs::AdamWParamState &>(*third.state().begin()->second).step(),
+                     30);
+    ck_assert_double_eq_tol(average(weight), -0.030, 3e-4);
+    second.options().maximize(true);
+    ASSERT_REFUSED("maximize", second.to_torch());
+}
+END_TEST
+
+template <o8_rule Rule> void round_trip(const typename ours::detail::Peer<Rule>::Options &options) {
+    using Peer = typename ours::detail::Peer<Rule>::Optimizer;
+    const Tensors a = model(at::kDouble), b = copies(a);
+    Peer straight(a, options), first(b, options);
+    train(straight, 0, 9);
+    train(first, 0, 3);
+    ours::Optimizer<Rule> second(b);
+    second.from_torch(first);
+    train(second, 3, 6);
+    Peer third = second.to_torch();
+    train(third, 6, 9);
+    ck_assert_double_lt(distance(a, b), 1e-12);
+}
+
+START_TEST(every_array_of_torchs_makes_the_round_trip) {
+    round_trip<O8_ADAM>(theirs::AdamOptions().betas({0.5, 0.5}).amsgrad(true));
+    round_trip<O8_SGD>(theirs::SGDOptions(0.1).momentum(0.9).dampening(0.5));
+    round_trip<O8_RMSPROP>(theirs::RMSpropOptions().momentum(0.9).centered(true));
+    round_trip<O8_ADAGRAD>(theirs::AdagradOptions().lr_decay(0.1).initial_accumulator_value(1));
+}
+END_TEST
+
+inline TCase *resume_tests() {
+    TCase *tests = tcase_create("resume");
+    tcase_add_loop_test(tests, resuming_is_bit_exact, 0, O8_RULE_COUNT);
+    tcase_add_test(tests, the_step_count_goes_on_exactly);
+    tcase_add_test(tests, saved_options_win_until_they_are_changed);
+    tcase_add_test(tests, a_failed_load_changes_nothing);
+    tcase_add_test(tests, a_flipped_byte_is_found);
+    tcase_add_test(tests, training_moves_from_torch_and_back);
+    tcase_add_test(tests, every_array_of_torchs_makes_the_round_trip);
+    return tests;
+}
