@@ -5,6 +5,40 @@ set(o8_cuda_sources apply backend convert decide f64 measure)
 list(TRANSFORM o8_cuda_sources REPLACE "(.+)" "kernels/cuda/\\1.cu")
 set(o8_oldest_cuda 12.1) # for kernel arguments over 4 KB
 
+# Sets `result` to the architectures that the user chose, or else to the default ones. Those stay out
+# of CMAKE_CUDA_ARCHITECTURES, which a parent project shares, and which CMake fills by itself.
+macro(o8_enable_cuda result)
+  if(DEFINED CMAKE_CUDA_ARCHITECTURES OR DEFINED ENV{CUDAARCHS})
+    enable_language(CUDA)
+  else()
+    enable_language(CUDA)
+    set(O8_UNCHOSEN_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}" CACHE INTERNAL "What CMake filled in")
+  endif()
+  set(${result} ${CMAKE_CUDA_ARCHITECTURES})
+  if(CMAKE_CUDA_ARCHITECTURES STREQUAL "${O8_UNCHOSEN_ARCHITECTURES}")
+    # Machine code also runs on later chips of its major version, and the PTX on all the others.
+    set(${result} 75-real 80-real 90)
+    if(CUDAToolkit_VERSION VERSION_GREATER_EQUAL 12.8)
+      list(APPEND ${result} 100-real 120-real)
+    endif()
+  endif()
+  message(STATUS "optim8: CUDA architectures ${${result}}")
+endmacro()
+
+# Joins the kernels and the static CUDA runtime into one object, whose only global symbols are ours.
+# A program then links without the toolkit, and may have another CUDA runtime of its own.
+function(o8_add_sealed_cuda_object)
+  set(sealed ${PROJECT_BINARY_DIR}/o8_cuda$<CONFIG>.o)
+  add_custom_command(OUTPUT ${sealed}
+    COMMAND ${CMAKE_LINKER} -r --force-group-allocation -o ${sealed}
+            $<TARGET_OBJECTS:o8_cuda> $<TARGET_FILE:CUDA::cudart_static>
+    COMMAND ${CMAKE_OBJCOPY} --wildcard --keep-global-symbol=o8_* ${sealed}
+    DEPENDS o8_cuda $<TARGET_OBJECTS:o8_cuda>
+    COMMAND_EXPAND_LISTS VERBATIM)
+  target_sources(optim8 PRIVATE ${sealed})
+  target_link_libraries(optim8 PRIVATE pthread dl rt)
+endfunction()
+
 if(NOT O8_CUDA MATCHES "^(AUTO|ON|OFF|EMULATED)$")
   message(FATAL_ERROR "O8_CUDA is ${O8_CUDA}, and must be AUTO, ON, OFF or EMULATED")
 endif()
@@ -25,15 +59,7 @@ if(o8_cuda_mode STREQUAL "ON")
   if(NOT DEFINED CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
     set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE})
   endif()
-  # Machine code also runs on later chips of its major version, and the PTX on all the others.
-  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-    set(o8_architectures 75-real 80-real 90)
-    if(CUDAToolkit_VERSION VERSION_GREATER_EQUAL 12.8)
-      list(APPEND o8_architectures 100-real 120-real)
-    endif()
-    set(CMAKE_CUDA_ARCHITECTURES "${o8_architectures}" CACHE STRING "CUDA architectures")
-  endif()
-  enable_language(CUDA)
+  o8_enable_cuda(o8_architectures)
 
   add_library(o8_cuda_runtime INTERFACE)
   target_link_libraries(o8_cuda_runtime INTERFACE CUDA::cudart_static)
@@ -46,7 +72,12 @@ if(o8_cuda_mode STREQUAL "ON")
     --fmad=false --ftz=false --prec-div=true --prec-sqrt=true --threads=0
     -Xcompiler=-fno-exceptions,-fno-threadsafe-statics
     $<$<BOOL:${O8_WERROR}>:--Werror=all-warnings>)
-  target_link_libraries(optim8 PRIVATE CUDA::cudart_static)
+  if(NOT CMAKE_CUDA_HOST_COMPILER MATCHES clang)
+    # objcopy cannot make GCC's unique symbols local.
+    target_compile_options(o8_cuda PRIVATE -Xcompiler=-fno-gnu-unique)
+  endif()
+  set_target_properties(o8_cuda PROPERTIES CUDA_ARCHITECTURES "${o8_architectures}")
+  o8_add_sealed_cuda_object()
 elseif(o8_cuda_mode STREQUAL "EMULATED")
   enable_language(CXX)
   add_subdirectory(tests/emulation)
@@ -54,11 +85,11 @@ elseif(o8_cuda_mode STREQUAL "EMULATED")
   set_source_files_properties(${o8_cuda_sources} PROPERTIES LANGUAGE CXX)
   target_compile_options(o8_cuda PRIVATE -fno-strict-aliasing)
   target_link_libraries(o8_cuda PRIVATE o8_cuda_runtime)
+  target_sources(optim8 PRIVATE $<TARGET_OBJECTS:o8_cuda>)
   target_link_libraries(optim8 PRIVATE o8_cuda_runtime)
 endif()
 
 if(TARGET o8_cuda)
   o8_configure_part(o8_cuda)
-  target_sources(optim8 PRIVATE $<TARGET_OBJECTS:o8_cuda>)
-  target_compile_definitions(optim8 PRIVATE O8_HAVE_CUDA)
+  target_compile_definitions(o8_core PRIVATE O8_HAVE_CUDA)
 endif()

@@ -8,12 +8,14 @@ function(o8_configure_part target)
   target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
   target_compile_options(${target} PRIVATE
     "$<$<COMPILE_LANGUAGE:C,CXX>:-fno-fast-math;-ffp-contract=off;-fno-math-errno>")
+  # A parent project may have no build type.
+  target_compile_options(${target} PRIVATE "$<$<CONFIG:>:-O2>")
   set_target_properties(${target} PROPERTIES
     POSITION_INDEPENDENT_CODE ON
     C_VISIBILITY_PRESET hidden CXX_VISIBILITY_PRESET hidden CUDA_VISIBILITY_PRESET hidden)
 endfunction()
 
-add_library(optim8
+add_library(o8_core OBJECT
   src/config.c
   src/convert.c
   src/device.c
@@ -34,10 +36,14 @@ add_library(optim8
   kernels/cpu/f64.c
   kernels/cpu/isa.c
   kernels/cpu/threads.c)
+o8_configure_part(o8_core)
+target_compile_definitions(o8_core PRIVATE O8_VERSION_STRING="${PROJECT_VERSION}")
+target_link_libraries(o8_core PRIVATE OpenMP::OpenMP_C)
+
+# It only gathers objects, so that the shared library can be linked from the same ones.
+add_library(optim8 STATIC $<TARGET_OBJECTS:o8_core>)
 add_library(optim8::optim8 ALIAS optim8)
-o8_configure_part(optim8)
 target_include_directories(optim8 INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
-target_compile_definitions(optim8 PRIVATE O8_VERSION_STRING="${PROJECT_VERSION}")
 target_link_libraries(optim8 PRIVATE OpenMP::OpenMP_C m)
 
 # The kernels, once for each instruction set. Further arguments are its compiler flags.

@@ -39,3 +39,6 @@ foreach(backend cpu cuda)
 endforeach()
 
 add_subdirectory(checkpoint)
+if(NOT CMAKE_CROSSCOMPILING)
+  add_subdirectory(cpp)
+endif()

@@ -1,0 +1,64 @@
+# The shared library and the install rules. It comes last, when the static library is complete.
+
+get_target_property(o8_objects optim8 SOURCES)
+get_target_property(o8_libraries optim8 LINK_LIBRARIES)
+
+add_library(optim8_shared SHARED ${o8_objects})
+add_library(optim8::shared ALIAS optim8_shared)
+# Two targets that list one generated file must not both be the first to make it.
+add_dependencies(optim8_shared optim8)
+target_include_directories(optim8_shared INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+target_link_libraries(optim8_shared PRIVATE ${o8_libraries})
+target_link_options(optim8_shared PRIVATE
+  LINKER:--version-script=${CMAKE_CURRENT_LIST_DIR}/exports.map LINKER:--as-needed)
+set_target_properties(optim8_shared PROPERTIES
+  OUTPUT_NAME optim8
+  EXPORT_NAME shared
+  VERSION ${PROJECT_VERSION}
+  SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR}
+  LINK_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/exports.map)
+
+if(NOT O8_INSTALL)
+  set_target_properties(optim8_shared PROPERTIES EXCLUDE_FROM_ALL ON)
+  return()
+endif()
+
+include(CMakePackageConfigHelpers)
+include(GNUInstallDirs)
+
+# An installed static library names what it needs plainly. FindOpenMP would need C enabled in the
+# consumer, and would pick the runtime of the consumer's compiler, not the one these objects call.
+set(o8_link_names ${o8_libraries})
+list(FILTER o8_link_names EXCLUDE REGEX "::")
+list(PREPEND o8_link_names ${O8_JANSSON_LIBRARIES} ${OpenMP_C_LIB_NAMES})
+list(REMOVE_DUPLICATES o8_link_names)
+set(o8_link_flags ${O8_JANSSON_LIBRARY_DIRS})
+if(NOT "gomp" IN_LIST o8_link_names) # LLVM keeps its runtime off other compilers' paths
+  cmake_path(GET OpenMP_omp_LIBRARY PARENT_PATH o8_openmp_folder)
+  list(APPEND o8_link_flags ${o8_openmp_folder})
+endif()
+list(REMOVE_ITEM o8_link_flags ${CMAKE_C_IMPLICIT_LINK_DIRECTORIES})
+list(TRANSFORM o8_link_flags PREPEND -L)
+list(TRANSFORM o8_link_names PREPEND -l)
+list(APPEND o8_link_flags ${o8_link_names})
+
+list(TRANSFORM o8_libraries REPLACE ".+" "$<BUILD_INTERFACE:$<LINK_ONLY:\\0>>" OUTPUT_VARIABLE o8_in_build)
+list(TRANSFORM o8_link_flags REPLACE ".+" "$<INSTALL_INTERFACE:\\0>" OUTPUT_VARIABLE o8_installed)
+set_property(TARGET optim8 PROPERTY INTERFACE_LINK_LIBRARIES ${o8_in_build} ${o8_installed})
+
+set(o8_config_folder ${CMAKE_INSTALL_LIBDIR}/cmake/optim8)
+install(TARGETS optim8 optim8_shared EXPORT optim8 INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+install(EXPORT optim8 NAMESPACE optim8:: FILE optim8Config.cmake DESTINATION ${o8_config_folder})
+write_basic_package_version_file(optim8ConfigVersion.cmake COMPATIBILITY SameMinorVersion)
+install(FILES ${PROJECT_BINARY_DIR}/optim8ConfigVersion.cmake DESTINATION ${o8_config_folder})
+install(DIRECTORY include/optim8 TYPE INCLUDE)
+install(FILES LICENSE DESTINATION ${CMAKE_INSTALL_DATAROOTDIR}/doc/optim8)
+if(TARGET optim8_cli)
+  install(TARGETS optim8_cli)
+endif()
+
+# Paths start from the file's own folder, so the installed tree can be moved.
+file(RELATIVE_PATH o8_to_includes ${CMAKE_INSTALL_FULL_LIBDIR} ${CMAKE_INSTALL_FULL_INCLUDEDIR})
+list(JOIN o8_link_flags " " o8_private_flags)
+configure_file(cmake/optim8.pc.in optim8.pc @ONLY)
+install(FILES ${PROJECT_BINARY_DIR}/optim8.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
