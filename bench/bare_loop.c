@@ -19,7 +19,7 @@ typedef struct loop_form {
 } loop_form;
 
 static const loop_form forms[BARE_LOOP_FORMS] = {
-    {256, 0, false}, {128, 512, true}, {256, 1024, false}, {64, 2048, true}};
+    {256, 0, false}, {64, 1024, true}, {256, 1024, false}, {64, 2048, true}};
 
 typedef struct cursor {
     char *next;

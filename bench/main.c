@@ -19,19 +19,25 @@ static void run_cases(const settings *run, const case_list *list) {
     model *tensors = model_create(device, run, list);
     report out = report_begin(run, device, back_end);
 
-    measurement baseline = {.step_seconds = 0};
-    size_t measured_baseline = SIZE_MAX;
+    /* The machine's speed drifts, so the baseline is stepped in turn with each case, on tensors of
+     * its own. */
+    model *baseline_tensors = model_create(device, run, list);
+    o8_optimizer *baseline = NULL;
+    size_t baseline_case = SIZE_MAX;
     for (size_t i = 0; i < list->count; i++) {
         const bench_case *timed = &list->cases[i];
         if (!timed->selected) continue;
-        if (timed->baseline != measured_baseline) {
-            measured_baseline = timed->baseline;
-            baseline = measure(device, tensors, &list->cases[measured_baseline], run->repeats);
+        if (timed->baseline != baseline_case) {
+            baseline_case = timed->baseline;
+            o8_optimizer_destroy(baseline);
+            baseline = warmed_up(device, baseline_tensors, &list->cases[baseline_case]);
         }
         const measurement result =
-            i == timed->baseline ? baseline : measure(device, tensors, timed, run->repeats);
-        report_case(&out, timed, &result, &baseline);
+            measure(device, tensors, timed, i == baseline_case ? NULL : baseline, run->repeats);
+        report_case(&out, timed, &result);
     }
+    o8_optimizer_destroy(baseline);
+    model_destroy(baseline_tensors);
 
     report_end(&out);
     model_destroy(tensors);

@@ -6,10 +6,16 @@
 
 typedef struct measurement {
     double step_seconds, floor_seconds; /* medians */
+    double speedup;                     /* the median ratio to the baseline's step just before */
     size_t bytes_moved, state_bytes;
     int passes;
 } measurement;
 
-measurement measure(const machine *device, model *tensors, const bench_case *timed, int repeats);
+/* A new optimizer for the case, a few steps in. */
+o8_optimizer *warmed_up(const machine *device, model *tensors, const bench_case *timed);
+
+/* `baseline` is NULL for a case that is its own. */
+measurement measure(const machine *device, model *tensors, const bench_case *timed,
+                    o8_optimizer *baseline, int repeats);
 
 #endif

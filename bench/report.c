@@ -39,14 +39,13 @@ report report_begin(const settings *run, const machine *device, const char *back
     return out;
 }
 
-void report_case(report *out, const bench_case *timed, const measurement *result,
-                 const measurement *baseline) {
+void report_case(report *out, const bench_case *timed, const measurement *result) {
     const double step_ms = result->step_seconds * 1e3, floor_ms = result->floor_seconds * 1e3;
     const double ns_per_parameter = result->step_seconds * 1e9 / out->parameters;
     const double bytes_per_parameter = (double)result->bytes_moved / out->parameters;
     const double gb_per_second = bytes_per_parameter / ns_per_parameter;
     const double fraction = floor_ms / step_ms;
-    const double speedup = baseline->step_seconds / result->step_seconds;
+    const double speedup = result->speedup;
 
     if (!out->document) {
         printf("%-44s %9.3f %9.4f %8.2f %8.1f %9.3f %8.0f%% %8.2fx\n", timed->name, step_ms,

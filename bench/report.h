@@ -12,8 +12,7 @@ typedef struct report {
 } report;
 
 report report_begin(const settings *run, const machine *device, const char *back_end);
-void report_case(report *out, const bench_case *timed, const measurement *result,
-                 const measurement *baseline);
+void report_case(report *out, const bench_case *timed, const measurement *result);
 void report_end(report *out);
 
 #endif

@@ -484,7 +484,7 @@ O8_API size_t o8_quantized_scale_bytes(const o8_quantized *quantized);
 
 /* Rounds f32, bf16 or f16 values to the nearest code; a block that is all under 2^-110 in magnitude
  * may become zeros. A value has no code if it is NaN, 2^127 or more in magnitude, or negative where
- * unsigned. With `rejected` NULL the call looks for such values first, waits for the stream and
+ * unsigned. With `rejected` NULL the call looks for such values first, waits for the device and
  * refuses them. Otherwise it makes one pass, stores them as zero and adds their number to
  * *rejected, in device memory. */
 O8_API o8_status o8_quantize(o8_device device, const void *values, o8_dtype dtype,
