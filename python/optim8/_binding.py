@@ -1,20 +1,12 @@
-"""One parameter as the library sees it. Making a binding is slow; checking that it still holds is
-all that a step does for each tensor."""
-
-from operator import itemgetter
+"""One parameter as the library sees it. Making a binding is slow, so steps reuse it."""
 
 import torch
 
 from . import _library as lib
+from ._footprint import Footprint, Tensors
 from ._geometry import Geometry, as_dtensor, local
 from ._options import GroupOptions
 from ._state import Layout, ParamState, conformed
-
-_address = torch.Tensor.data_ptr
-
-
-def _local_address(tensor: torch.Tensor) -> int:
-    return local(tensor).data_ptr()
 
 
 def _check_grad(geometry: Geometry, grad: torch.Tensor) -> None:
@@ -37,8 +29,24 @@ def _check_grad(geometry: Geometry, grad: torch.Tensor) -> None:
         raise ValueError(f"{name} or its gradient has no memory of its own")
 
 
+def _attach(state: ParamState, layout: Layout, rule: str) -> None:
+    attached = conformed(dict(state), layout, rule)
+    geometry = layout.geometry
+    if (
+        geometry.weight.is_cuda
+        and torch.cuda.is_current_stream_capturing()
+        and any(value is not state.get(key) for key, value in attached.items())
+    ):
+        raise RuntimeError(
+            f"{geometry.name} needs its state set up, and a graph would repeat that in each "
+            "replay: take a step before capturing"
+        )
+    state.clear()
+    state.update(attached)
+
+
 class Binding:
-    """It keeps no tensor alive, so that state can be offloaded and parameters replaced."""
+    """It keeps no weight or state array alive, so they can be offloaded and replaced."""
 
     def __init__(
         self,
@@ -49,79 +57,28 @@ class Binding:
         position: int,
     ) -> None:
         _check_grad(geometry, grad)
-        weight, grad = geometry.weight, local(grad)
-        if not state and weight.is_cuda and torch.cuda.is_current_stream_capturing():
-            raise RuntimeError(
-                f"{geometry.name} has no state yet, and a graph would zero it in each replay: "
-                "take a step before capturing"
-            )
+        param, weight, part = geometry.param, geometry.weight, local(grad)
         layout = Layout(geometry, group.options)
-        attached = dict(conformed(state, layout, group.rule))
-        state.clear()
-        state.update(attached)
+        _attach(state, layout, group.rule)
 
         self.group = group
+        self.position = position
         self.device = weight.device
-        spread = as_dtensor(geometry.param)
+        spread = as_dtensor(param)
         self.mesh = spread.device_mesh if spread is not None else None
         self.placements = spread.placements if spread is not None else ()
+        self.needs_copies = not (geometry.is_in_order(weight) and geometry.is_in_order(part))
+
         self.tensor = layout.tensor
         self.tensor.id = position + 1
-        self.tensor.grad_dtype = lib.DTYPES[grad.dtype]
-        self._param = layout.param()
-        self.record = bytes(self._param)
-        self.needs_copies = not (geometry.is_in_order(weight) and geometry.is_in_order(grad))
+        self.tensor.grad_dtype = lib.DTYPES[part.dtype]
+        self._param = layout.param()  # keeps alive what the records point at
+        self.tensor_record, self.param_record = bytes(self.tensor), bytes(self._param)
 
-        self._tensors_of = itemgetter("step", *layout.buffers or ["step"])
-        self._address_of = _address if spread is None else _local_address
-        self._signature = self._signature_of(weight, grad, state)
-        self.tensor.grad = grad.data_ptr()
-
-    def _signature_of(
-        self, weight: torch.Tensor, grad: torch.Tensor, state: ParamState
-    ) -> tuple[object, ...]:
-        return (
-            weight.shape,
-            weight.stride(),
-            weight.dtype,
-            weight.device,
-            grad.shape,
-            grad.stride(),
-            grad.dtype,
-            grad.device,
-            *map(self._address_of, self._tensors_of(state)),
+        is_spread = any(local(each) is not each for each in (param, grad, *state.values()))
+        self.footprint = Footprint.of_one(
+            Tensors([param], [grad], [state]), tuple(layout.buffers), is_spread
         )
 
-    def follow(self, param: torch.Tensor, grad: torch.Tensor, state: ParamState) -> bool:
-        """Takes the addresses of weight and gradient. False if anything else has changed."""
-        if self.mesh is not None:
-            if getattr(grad, "placements", self.placements) != self.placements:
-                return False
-            param, grad = local(param), local(grad)
-        try:
-            if grad.is_sparse or self._signature_of(param, grad, state) != self._signature:
-                return False
-        except (KeyError, TypeError, RuntimeError):  # binding anew will say what is wrong
-            return False
-        tensor = self.tensor
-        tensor.weight = param.data_ptr()
-        tensor.grad = address = grad.data_ptr()
-        return address != 0 or grad.numel() == 0
-
-
-class Copies:
-    """Dense stand-ins, for a weight with gaps in its memory or a gradient in another order."""
-
-    def __init__(self, binding: Binding, param: torch.Tensor, grad: torch.Tensor) -> None:
-        geometry = Geometry.of(param, "")
-        self._weight, self._grad = geometry.weight, local(grad)
-        self._dense_weight = geometry.in_order(self._weight)
-        self._dense_grad = geometry.in_order(self._grad)
-        binding.tensor.weight = self._dense_weight.data_ptr()
-        binding.tensor.grad = self._dense_grad.data_ptr()
-
-    def write_back(self, zero_grad: bool) -> None:
-        if self._dense_weight is not self._weight:
-            self._weight.copy_(self._dense_weight)
-        if zero_grad and self._dense_grad is not self._grad:
-            self._grad.zero_()
+    def holds(self, param: torch.Tensor, grad: torch.Tensor, state: ParamState) -> bool:
+        return self.footprint.match(Tensors([param], [grad], [state])) is not None

@@ -181,8 +181,15 @@ c.o8_options_init.restype = c.o8_config_init.restype = None
 c.o8_options_init.argtypes = (POINTER(Options), c_size_t, c_int)
 c.o8_config_init.argtypes = (POINTER(Config), c_size_t)
 c.o8_state_init.argtypes = (POINTER(State), c_size_t, POINTER(Tensor), POINTER(Options))
-c.o8_workspace_describe.argtypes = (POINTER(Workspace), c_char_p, c_size_t)
-c.o8_step.argtypes = (POINTER(Config), c_char_p, c_size_t, c_void_p, POINTER(Workspace), c_void_p)
+c.o8_workspace_describe.argtypes = (POINTER(Workspace), POINTER(Param), c_size_t)
+c.o8_step.argtypes = (
+    POINTER(Config),
+    POINTER(Param),
+    c_size_t,
+    c_void_p,
+    POINTER(Workspace),
+    c_void_p,
+)
 c.o8_state_to_f32.argtypes = (Device, POINTER(Param), Arrays, c_void_p)
 c.o8_state_from_f32.argtypes = (Device, POINTER(Param), Arrays, c_int64, c_void_p)
 c.o8_quantize.argtypes = (Device, c_void_p, c_int, POINTER(Quantized), c_void_p, c_void_p)

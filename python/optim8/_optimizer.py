@@ -60,17 +60,22 @@ class Optimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        grad_scale, found_inf = (self.__dict__.get(key) for key in ("grad_scale", "found_inf"))
+        self._step()
+        return loss
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _step(self) -> None:
+        grad_scale, found_inf = self.__dict__.get("grad_scale"), self.__dict__.get("found_inf")
         with torch.no_grad():
             self._stepper.step(self.param_groups, self.state, grad_scale, found_inf)
-        return loss
 
     def _main_runner(self) -> Runner:
         """That of the device which has stepped, or else of the first parameter's."""
         for runner in self._stepper.runners.values():
             return runner
         params = (param for group in self.param_groups for param in group["params"])
-        return self._stepper.runner(local(next(params, torch.empty(0))).device)
+        device = local(next(params, torch.empty(0))).device
+        return self._stepper.runner(device, self.param_groups)
 
     @property
     def grad_norm(self) -> torch.Tensor:
@@ -95,10 +100,14 @@ class Optimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> StateDict:
         """Tensors and plain values only. As in torch.optim, the tensors are the live ones."""
-        state_dict = super().state_dict()
-        state_dict["state"] = {key: dict(state) for key, state in state_dict["state"].items()}
-        state_dict["param_groups"][0][STEP_STATE_KEY] = self._saved_step_state()
-        return state_dict
+
+        def complete(_: torch.optim.Optimizer, state_dict: StateDict) -> None:
+            state_dict["state"] = {key: dict(state) for key, state in state_dict["state"].items()}
+            state_dict["param_groups"][0][STEP_STATE_KEY] = self._saved_step_state()
+
+        # The user's hooks come after, and see all of it.
+        with self.register_state_dict_post_hook(complete, prepend=True):
+            return super().state_dict()
 
     def export_state_dict(self, target: Target) -> StateDict:
         """A state dict for the optimizer of the same name in torch.optim or in bitsandbytes."""

@@ -1,8 +1,11 @@
 """From a parameter group's keys to the library's options."""
 
-import copy
 import ctypes
-from collections.abc import Mapping
+import functools
+import re
+from collections.abc import Collection, Mapping
+from itertools import compress, count
+from operator import itemgetter, ne
 from typing import Any, Literal, TypedDict
 
 import torch
@@ -92,6 +95,9 @@ _FIELDS = {key: key for key in _SAME_NAME} | {
 }
 _WATCHED_KEYS = (*_FIELDS, "betas", "optim_bits", "codec", "rounding", *STEP_KEYS, *_UNSUPPORTED)
 
+_step_values_of = itemgetter(*STEP_KEYS)
+_getter_of = functools.cache(itemgetter)  # groups share one, which stays in the processor's cache
+
 
 def refuse_unsupported(keywords: Mapping[str, Any]) -> None:
     for key, (supported, reason) in _UNSUPPORTED.items():
@@ -113,6 +119,8 @@ def shared_defaults(rule: str) -> Group:
 
 def _assign(struct: ctypes.Structure, field: str, key: str, value: object) -> None:
     if isinstance(value, torch.Tensor):
+        if value.numel() != 1:
+            raise ValueError(f"{key} is a tensor of {value.numel()} elements, and must have one")
         value = value.item()
     if value is None and key in ("t_alpha", "t_beta3", "max_grad_norm", "loss_scale"):
         value = 0
@@ -124,42 +132,66 @@ def _assign(struct: ctypes.Structure, field: str, key: str, value: object) -> No
         raise ValueError(f"{key}={value!r} is out of range")
 
 
-def _choose(group: Group, key: str, choices: tuple[object, ...]) -> int:
-    if group[key] not in choices:
-        raise ValueError(f"{key}={group[key]!r} is not one of {', '.join(map(repr, choices))}")
-    return choices.index(group[key])
+def _choose(key: str, value: object, choices: tuple[object, ...]) -> int:
+    if value not in choices:
+        raise ValueError(f"{key}={value!r} is not one of {', '.join(map(repr, choices))}")
+    return choices.index(value)
 
 
-def _options_of(rule: str, group: Group) -> lib.Options:
-    refuse_unsupported(group)
-    options = lib.default_options(rule)
+def _assign_betas(options: lib.Options, betas: object) -> None:
+    needed = 3 if lib.RULES[options.rule] == "ademamix" else 2
+    if not isinstance(betas, Collection) or len(betas) != needed:
+        raise ValueError(f"betas={betas!r} must be {needed} numbers")
+    for field, beta in zip(("beta1", "beta2", "beta3"), betas, strict=False):
+        _assign(options, field, "betas", beta)
+
+
+def _apply(options: lib.Options, config: lib.Config, group: Group, key: str) -> None:
+    value = group[key]
+    if key in _FIELDS:
+        _assign(options, _FIELDS[key], key, value)
+    elif key == "betas":
+        _assign_betas(options, value)
+    elif key in STEP_KEYS:
+        _assign(config, key, key, value)
+    elif key == "optim_bits":
+        options.state_bits = (0, 32)[_choose(key, value, (8, 32))]
+    elif key == "codec":
+        options.codec = _choose(key, value, lib.CODECS)
+    elif key == "rounding":
+        options.rounding = _choose(key, value, lib.ROUNDINGS)
+    else:
+        refuse_unsupported({key: value})
+
+
+def _in_keywords(message: str) -> str:
+    """The library names the fields of its structs."""
     for key, field in _FIELDS.items():
-        if key in group:
-            _assign(options, field, key, group[key])
-    if "betas" in group:
-        count = 3 if rule == "ademamix" else 2
-        if len(group["betas"]) != count:
-            raise ValueError(f"betas={group['betas']!r} must be {count} numbers")
-        for number, beta in enumerate(group["betas"], 1):
-            _assign(options, f"beta{number}", "betas", beta)
-    options.state_bits = (0, 32)[_choose(group, "optim_bits", (8, 32))]
-    options.codec = _choose(group, "codec", lib.CODECS)
-    options.rounding = _choose(group, "rounding", lib.ROUNDINGS)
-    return options
+        message = message.replace(f"options.{field} ", f"{key} ")
+    return re.sub(r"^tensor: |\b(options|config)\.", "", message)
 
 
-def _config_of(group: Group) -> lib.Config:
-    config = lib.default_config()
-    for key in STEP_KEYS:
-        _assign(config, key, key, group[key])
-    return config
+def _snapshot(value: object) -> object:
+    """Tensors and lists can change in place."""
+    if isinstance(value, torch.Tensor):
+        return value.detach().clone()
+    if isinstance(value, list):
+        return list(map(_snapshot, value))
+    if isinstance(value, tuple):
+        return tuple(map(_snapshot, value))
+    return value
 
 
 def _state_key(options: lib.Options) -> tuple[object, ...]:
     """All that decides which state a tensor has."""
     return (
-        *(options.state_bits, options.min_8bit_size, options.codec, options.rounding),
-        *(options.amsgrad, options.centered, options.momentum > 0),
+        options.state_bits,
+        options.min_8bit_size,
+        options.codec,
+        options.rounding,
+        options.amsgrad,
+        options.centered,
+        options.momentum > 0,
         options.percentile_clipping < 100,
     )
 
@@ -170,37 +202,56 @@ class GroupOptions:
 
     def __init__(self, rule: str, group: Group) -> None:
         self.rule = rule
-        self.options = _options_of(rule, group)
-        self.config = _config_of(group)
-        self.step_values = [group[key] for key in STEP_KEYS]
-        self._seen = copy.deepcopy(list(map(group.get, _WATCHED_KEYS)))
+        self.options = lib.default_options(rule)
+        self.config = lib.default_config()
+        self._keys = tuple(key for key in _WATCHED_KEYS if key in group)
+        for key in self._keys:
+            _apply(self.options, self.config, group, key)
+        self.step_values = _step_values_of(group)
+        self._key_count = len(group)
+        self._values_of = _getter_of(*self._keys)
+        self._seen = tuple(map(_snapshot, self._values_of(group)))
         self._lr_tensor: torch.Tensor | None = None
 
     def validate(self, lr: object) -> None:
         """Has the library check now what it would otherwise refuse in the first step."""
         _assign(self.options, "lr", "lr", lr)
-        lib.describe_state(lib.Tensor(ctypes.sizeof(lib.Tensor)), self.options)
-        lib.check(lib.c.o8_step(self.config, None, 0, ctypes.byref(lib.StepState()), None, None))
+        try:
+            lib.describe_state(lib.Tensor(ctypes.sizeof(lib.Tensor)), self.options)
+            step_state = ctypes.byref(lib.StepState())
+            lib.check(lib.c.o8_step(self.config, None, 0, step_state, None, None))
+        except ValueError as error:
+            raise ValueError(_in_keywords(str(error))) from None
 
     def follow(self, group: Group) -> "GroupOptions":
         """These options brought up to date, or new ones if the state has to change."""
-        if list(map(group.get, _WATCHED_KEYS)) == self._seen:
+        values = self._values_of(group)
+        if len(group) != self._key_count:
+            return GroupOptions(self.rule, group)
+        if values == self._seen:
             return self
-        changed = GroupOptions(self.rule, group)
-        if _state_key(changed.options) != _state_key(self.options):
-            return changed
-        ctypes.pointer(self.options)[0] = changed.options
-        self.config, self.step_values, self._seen = (
-            changed.config,
-            changed.step_values,
-            changed._seen,
-        )
+
+        # Schedulers change a value or two in every step, so only those are looked at.
+        seen, state_key = list(self._seen), _state_key(self.options)
+        options = lib.Options.from_buffer_copy(self.options)
+        config = lib.Config.from_buffer_copy(self.config)
+        for index in compress(count(), map(ne, values, self._seen)):
+            _apply(options, config, group, self._keys[index])
+            seen[index] = _snapshot(values[index])
+        if _state_key(options) != state_key:
+            return GroupOptions(self.rule, group)
+        ctypes.pointer(self.options)[0] = options
+        self.config, self.step_values, self._seen = config, _step_values_of(group), tuple(seen)
         return self
 
     def set_lr(self, lr: float | torch.Tensor, device: torch.device) -> None:
         """A rate that is on a GPU is read there, so that nothing waits and a graph follows it."""
-        if isinstance(lr, torch.Tensor) and lr.device.type != "cpu" and device.type != "cpu":
-            self._lr_tensor = lr.to(device, torch.float32)
-            self.options.lr, self.options.lr_pointer = 0, self._lr_tensor.data_ptr()
+        options = self.options
+        options.lr_pointer = None
+        if type(lr) is float:
+            options.lr = lr
+        elif isinstance(lr, torch.Tensor) and not lr.is_cpu and device.type != "cpu":
+            self._lr_tensor = lr.reshape(()).to(device, torch.float32)
+            options.lr, options.lr_pointer = 0, self._lr_tensor.data_ptr()
         else:
-            self.options.lr, self.options.lr_pointer = float(lr), None
+            _assign(options, "lr", "lr", lr)

@@ -6,6 +6,7 @@ import warnings
 import torch
 
 from . import _library as lib
+from ._batch import Batch
 from ._binding import Binding
 from ._mesh import MeshSums
 
@@ -18,12 +19,16 @@ class Runner:
     """Owns what the library needs on a device besides each tensor's state."""
 
     def __init__(self, device: torch.device) -> None:
+        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(f"take a step on {device} before capturing one in a graph")
         self.device = device
         self.step_state = torch.zeros(
             ctypes.sizeof(lib.StepState), dtype=torch.uint8, device=device
         )
         self._host_scratch = torch.empty(0, dtype=torch.uint8, device="cpu")
-        self._device_scratch = [torch.empty(0, dtype=torch.uint8, device=device)]
+        # Steps in backward may run on several streams at once, so each stream has its own. An
+        # outgrown one is kept, since a captured graph may still use it.
+        self._device_scratch: dict[int | None, list[torch.Tensor]] = {}
         self._mesh_sums: MeshSums | None = None
 
         self._warned_of = 0
@@ -45,42 +50,43 @@ class Runner:
     def saved(self) -> list[int]:
         return self.step_state.view(torch.int64).tolist()
 
-    def _workspace_for(self, records: bytes, count: int) -> lib.Workspace:
+    def _workspace_for(self, batch: Batch, stream: int | None) -> lib.Workspace:
         workspace = lib.Workspace()
-        lib.check(lib.c.o8_workspace_describe(workspace, records, count))
+        lib.check(lib.c.o8_workspace_describe(workspace, batch.records, len(batch.records)))
         if self._host_scratch.nbytes < workspace.host.bytes:
             self._host_scratch = self._host_scratch.new_empty(2 * workspace.host.bytes)
-        # An outgrown buffer is kept, since a captured graph may still use it.
-        if self._device_scratch[-1].nbytes < workspace.device.bytes:
-            self._device_scratch.append(self.step_state.new_empty(2 * workspace.device.bytes))
+        buffers = self._device_scratch.setdefault(stream, [])
+        if not buffers or buffers[-1].nbytes < workspace.device.bytes:
+            buffers.append(self.step_state.new_empty(2 * workspace.device.bytes))
         workspace.host.data = self._host_scratch.data_ptr()
-        workspace.device.data = self._device_scratch[-1].data_ptr()
+        workspace.device.data = buffers[-1].data_ptr()
         return workspace
 
-    def _all_reduce(self, bindings: list[Binding], address: int, count: int) -> None:
+    def _all_reduce(
+        self, bindings: list[Binding], address: int, count: int, stream: int | None
+    ) -> None:
         if self._mesh_sums is None or self._mesh_sums.bindings != bindings:
             self._mesh_sums = MeshSums(bindings, self.device)
-        scratch = self._device_scratch[-1]
+        scratch = self._device_scratch[stream][-1]
         offset = address - scratch.data_ptr()
         self._mesh_sums.reduce(scratch[offset : offset + 8 * count].view(torch.float64))
 
-    def step(self, bindings: list[Binding], config: lib.Config) -> None:
+    def step(self, batch: Batch, config: lib.Config) -> None:
+        config.device, stream = lib.device_and_stream(self.device)
         failures: list[BaseException] = []
 
         def all_reduce(_context: int, address: int, count: int, _stream: int) -> int:
             try:
-                self._all_reduce(bindings, address, count)
+                self._all_reduce(batch.bindings, address, count, stream)
             except BaseException as failure:  # it cannot pass through C
                 failures.append(failure)
             return len(failures)
 
-        if any(each.tensor.global_rows for each in bindings if each.mesh is not None):
+        if batch.is_sharded:
             config.all_reduce = lib.AllReduce(all_reduce)
-        config.device, stream = lib.device_and_stream(self.device)
-        records = b"".join([each.record for each in bindings])
-        workspace = self._workspace_for(records, len(bindings))
+        workspace = self._workspace_for(batch, stream)
         status = lib.c.o8_step(
-            config, records, len(bindings), self.step_state.data_ptr(), workspace, stream
+            config, batch.records, len(batch.records), self.step_state.data_ptr(), workspace, stream
         )
         if failures:
             raise failures[0]

@@ -19,12 +19,12 @@ ParamState = dict[str, Any]
 Moments = dict[str, torch.Tensor]  # local, by the library's names for them
 
 FORMAT = 1
-_HEADER = ("step", "nonfinite", "ratio_eps_bits")
+HEADER = ("step", "nonfinite", "ratio_eps_bits")
 _CODES = "_codes"
 _PLAIN = "none"
 _ARRAY_DTYPES = {1: torch.uint8, 2: torch.int16, 4: torch.float32, 8: torch.float64}
 _RESIDUAL_DTYPES = {1: torch.int8, 2: torch.int16}
-_NOT_ARRAYS = (*_HEADER, "scales", "residual", "history", "format", "codec", "order")
+_NOT_ARRAYS = (*HEADER, "scales", "residual", "history", "format", "codec", "order")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,18 +69,21 @@ class Layout:
             )
 
     def fits(self, state: ParamState) -> bool:
-        same_keys = self.buffers.keys() == state.keys() - {*_HEADER, "format", "codec", "order"}
+        same_keys = self.buffers.keys() == state.keys() - {*HEADER, "format", "codec", "order"}
         return (
             same_keys
             and (state["codec"], tuple(state["order"])) == (self.codec, self.geometry.order)
-            and all(state[key].dtype == buffer.dtype for key, buffer in self.buffers.items())
+            and all(
+                getattr(state[key], "dtype", None) == buffer.dtype
+                for key, buffer in self.buffers.items()
+            )
         )
 
     def fresh(self) -> ParamState:
         state: ParamState = {"format": FORMAT, "codec": self.codec, "order": self.geometry.order}
         device = self.geometry.weight.device
         state.update(
-            zip(_HEADER, torch.zeros(len(_HEADER), dtype=torch.int64, device=device), strict=True)
+            zip(HEADER, torch.zeros(len(HEADER), dtype=torch.int64, device=device), strict=True)
         )
         for key, buffer in self.buffers.items():
             if key == "history":
@@ -110,9 +113,9 @@ class Layout:
             buffer.target.data = part.data_ptr()
         if not _has_packed_header(state, device):
             header = torch.stack(
-                [torch.as_tensor(state[key]).to(device, torch.int64).reshape(()) for key in _HEADER]
+                [torch.as_tensor(state[key]).to(device, torch.int64).reshape(()) for key in HEADER]
             )
-            state.update(zip(_HEADER, header, strict=True))
+            state.update(zip(HEADER, header, strict=True))
         self.state.header.data = state["step"].data_ptr()
 
     def encode(self, state: ParamState, moments: Moments) -> None:
@@ -148,9 +151,9 @@ def _has_packed_header(state: ParamState, device: torch.device) -> bool:
     return all(
         isinstance(state[key], torch.Tensor)
         and (state[key].dtype, state[key].device) == (torch.int64, device)
-        and state[key].untyped_storage().nbytes() >= 8 * len(_HEADER)
+        and state[key].untyped_storage().nbytes() >= 8 * len(HEADER)
         and state[key].data_ptr() == state["step"].data_ptr() + 8 * i
-        for i, key in enumerate(_HEADER)
+        for i, key in enumerate(HEADER)
     )
 
 
@@ -165,11 +168,14 @@ def check_shape(
     sharded = key != "history" and geometry.first_row is not None
     if sharded and like is not None and (spread is None or spread.placements != like.placements):
         raise ValueError(f"{geometry.name}: {key} is not sharded like the parameter")
-    return local(value)
+    part = local(value)
+    if part.numel() and not part.untyped_storage().nbytes():
+        raise ValueError(f"{geometry.name}: {key} has no memory of its own")
+    return part
 
 
 def check_format(state: ParamState, name: str) -> None:
-    missing = {*_HEADER, "format", "codec", "order"} - state.keys()
+    missing = {*HEADER, "format", "codec", "order"} - state.keys()
     if state.get("format", FORMAT) != FORMAT:
         raise ValueError(
             f"{name}: the state has format {state['format']!r}, "

@@ -1,18 +1,34 @@
 """All that an optimizer derives from its groups and state. It can be dropped and made anew at any
 time, except for the runners' step state."""
 
-from collections.abc import Iterable, MutableMapping
+from collections import defaultdict
+from collections.abc import MutableMapping
+from itertools import chain, compress, count, repeat
+from operator import attrgetter, is_not, itemgetter
 
 import torch
 
 from . import _library as lib
-from ._binding import Binding, Copies
+from ._batch import Batch, ByPosition
+from ._binding import Binding
 from ._geometry import Geometry, local
 from ._options import STEP_KEYS, Group, GroupOptions
 from ._runner import Runner
 from ._state import ParamState
 
 States = MutableMapping[torch.Tensor, ParamState]
+Place = tuple[int, int, int]  # among all parameters, then the group and the index in it
+
+_params_of = itemgetter("params")
+
+
+def places_in(groups: list[Group]) -> list[Place]:
+    positions = count()
+    return [
+        (next(positions), group_index, index)
+        for group_index, group in enumerate(groups)
+        for index in range(len(group["params"]))
+    ]
 
 
 def name_of(groups: list[Group], group_index: int, index: int) -> str:
@@ -21,9 +37,10 @@ def name_of(groups: list[Group], group_index: int, index: int) -> str:
 
 
 def check_step_options(groups: list[GroupOptions]) -> None:
-    for other in groups[1:]:
-        if other.step_values != groups[0].step_values:
-            pairs = zip(STEP_KEYS, other.step_values, groups[0].step_values, strict=True)
+    first = groups[0].step_values
+    for other in groups:
+        if other.step_values != first:
+            pairs = zip(STEP_KEYS, other.step_values, first, strict=True)
             key = next(key for key, one, another in pairs if one != another)
             raise ValueError(f"{key} holds for the whole step, and must be the same in all groups")
 
@@ -37,122 +54,156 @@ def needs_all_gradients(config: lib.Config) -> bool:
     )
 
 
-class _Batch:
-    """The parameters of one step on one device."""
+def check_steps_alone(options: GroupOptions) -> None:
+    if needs_all_gradients(options.config):
+        raise ValueError(
+            "max_grad_norm, skip_nonfinite and loss_scale need all gradients at once, "
+            "which stepping in backward never has"
+        )
 
-    def __init__(self) -> None:
-        self.bindings: list[Binding] = []
-        self.params: list[torch.Tensor] = []
-        self.copies: list[Copies] = []
+
+def _scalar_on(device: torch.device, value: torch.Tensor | float | None) -> torch.Tensor | None:
+    if value is None:
+        return None
+    scalar = local(torch.as_tensor(value)).reshape(())
+    return scalar.to(device, torch.float32, non_blocking=device.type != "cpu")
+
+
+def _grads_of(params: list[torch.Tensor]) -> list[torch.Tensor | None]:
+    grads = map(attrgetter("grad"), params)
+    main_grads = list(map(getattr, params, repeat("main_grad"), repeat(None)))
+    if not any(map(is_not, main_grads, repeat(None))):
+        return list(grads)
+    return [grad if main is None else main for main, grad in zip(main_grads, grads, strict=True)]
 
 
 class Stepper:
     def __init__(self, rule: str) -> None:
         self.rule = rule
         self.runners: dict[torch.device, Runner] = {}
-        self._options: dict[int, GroupOptions] = {}
+        self._options: list[GroupOptions] = []
         self._bindings: dict[int, Binding] = {}  # by position: frameworks swap the parameters
+
+        self._batches: list[Batch] = []
+        self._batches_are_for: object = None
+        self._empty: list[int] = []  # positions that the batches leave out for having no elements
 
     def forget_bindings(self) -> None:
         self._bindings.clear()
+        self._batches_are_for = None
 
-    def runner(self, device: torch.device) -> Runner:
+    def runner(self, device: torch.device, groups: list[Group]) -> Runner:
+        """The first runner's step state is the optimizer's, and goes along if the model moves."""
         if device not in self.runners:
-            self.runners[device] = Runner(device)
+            runner = Runner(device)
+            used = {local(param).device for group in groups for param in group["params"]}
+            if self.runners and (first := next(iter(self.runners))) not in used:
+                runner.restore(self.runners.pop(first).saved())
+                self.runners = {device: runner} | self.runners
+            self.runners[device] = runner
         return self.runners[device]
 
-    def options(self, groups: list[Group], index: int) -> GroupOptions:
-        known = self._options.get(index)
-        known = known.follow(groups[index]) if known else GroupOptions(self.rule, groups[index])
-        self._options[index] = known
-        return known
+    def _resize_options(self, groups: list[Group]) -> None:
+        del self._options[len(groups) :]
+        self._options += [GroupOptions(self.rule, group) for group in groups[len(self._options) :]]
 
     def _gather(
         self,
-        batches: dict[torch.device, _Batch],
         groups: list[Group],
         states: States,
-        group_index: int,
-        first_position: int,
-        indices: Iterable[int],
+        places: list[Place],
+        params: ByPosition,
+        grads: ByPosition,
+    ) -> list[Batch]:
+        """First trusts the bindings there are, since checking them all at once is much faster."""
+        for trusting in (True, False):
+            by_device = defaultdict(list)
+            state_at = {}
+            for position, group_index, index in places:
+                param, grad, options = params[position], grads[position], self._options[group_index]
+                binding = self._bindings.get(position)
+                state = state_at[position] = states.get(param, {})
+                if not (
+                    binding
+                    and binding.group is options
+                    and (trusting or binding.holds(param, grad, state))
+                ):
+                    geometry = Geometry.of(param, name_of(groups, group_index, index))
+                    binding = Binding(geometry, grad, state, options, position)
+                    self._bindings[position], states[param] = binding, state
+                by_device[binding.device].append(binding)
+            batches = list(map(Batch, by_device.values()))
+            if all(batch.follow(params, grads, state_at) for batch in batches):
+                return batches
+        raise RuntimeError("parameters, gradients or state changed while the step was set up")
+
+    def _update_batches(
+        self,
+        groups: list[Group],
+        states: States,
+        params: list[torch.Tensor],
+        grads: list[torch.Tensor | None],
     ) -> None:
-        options = self._options[group_index]
-        params = groups[group_index]["params"]
-        bindings = self._bindings
-        for index in indices:
-            param = params[index]
-            grad = param.__dict__.get("main_grad")
-            if grad is None and (grad := param.grad) is None:
-                continue
-            binding = bindings.get(first_position + index)
-            if not (
-                binding and binding.group is options and binding.follow(param, grad, states[param])
-            ):
-                if param.numel() == 0:
-                    continue
-                geometry = Geometry.of(param, name_of(groups, group_index, index))
-                state = states.get(param, {})
-                binding = Binding(geometry, grad, state, options, first_position + index)
-                bindings[first_position + index], states[param] = binding, state
-            batch = batches.get(binding.device) or batches.setdefault(binding.device, _Batch())
-            batch.bindings.append(binding)
-            batch.params.append(param)
-            if binding.needs_copies:
-                batch.copies.append(Copies(binding, param, grad))
+        has_grad = list(map(is_not, grads, repeat(None)))
+        needed_for = (has_grad, list(map(len, map(_params_of, groups))), self._options.copy())
+        if needed_for == self._batches_are_for and not any(params[i].numel() for i in self._empty):
+            state_at = list(map(states.get, params))
+            if all(batch.follow(params, grads, state_at) for batch in self._batches):
+                return
+        self._batches_are_for = None  # in case binding fails
+        places = list(compress(places_in(groups), has_grad))
+        self._empty = [position for position, _, _ in places if not params[position].numel()]
+        if self._empty:
+            places = [place for place in places if params[place[0]].numel()]
+        self._batches = self._gather(groups, states, places, params, grads)
+        self._batches_are_for = needed_for
 
     def step(
         self,
         groups: list[Group],
         states: States,
-        grad_scale: torch.Tensor | None,
-        found_inf: torch.Tensor | None,
+        grad_scale: torch.Tensor | float | None,
+        found_inf: torch.Tensor | float | None,
     ) -> None:
-        options = [self.options(groups, index) for index in range(len(groups))]
+        self._resize_options(groups)
+        options = self._options = list(map(GroupOptions.follow, self._options, groups))
         check_step_options(options)
-        batches: dict[torch.device, _Batch] = {}
-        position = 0
-        for index, group in enumerate(groups):
-            self._gather(batches, groups, states, index, position, range(len(group["params"])))
-            position += len(group["params"])
-        if len(batches) > 1 and needs_all_gradients(options[0].config):
+        params = list(chain.from_iterable(map(_params_of, groups)))
+        grads = _grads_of(params)
+        self._update_batches(groups, states, params, grads)
+        if len(self._batches) > 1 and needs_all_gradients(options[0].config):
             raise ValueError(
                 "max_grad_norm, skip_nonfinite and loss_scale need all parameters on one device, "
-                f"and they are on {', '.join(map(str, batches))}: "
+                f"and they are on {', '.join(str(batch.device) for batch in self._batches)}: "
                 "use clip_grad_norm_ and GradScaler"
             )
-        for device, batch in batches.items():
+        for batch in self._batches:
+            device = batch.device
             for each, group in zip(options, groups, strict=True):
                 each.set_lr(group["lr"], device)
             config = lib.Config.from_buffer_copy(options[0].config)
-            scale, skip = (
-                None
-                if each is None
-                else local(each).to(device, torch.float32, non_blocking=device.type != "cpu")
-                for each in (grad_scale, found_inf)
-            )
+            scale, skip = _scalar_on(device, grad_scale), _scalar_on(device, found_inf)
             config.grad_scale_pointer = None if scale is None else scale.data_ptr()
             config.skip_pointer = None if skip is None else skip.data_ptr()
-            self._run(device, batch, config)
-        for device in batches:  # last, since a warning may be raised as an error
-            self.runners[device].warn_of_nonfinite()
+            with batch.writing(params, grads, config.zero_grad):
+                self.runner(device, groups).step(batch, config)
+        for batch in self._batches:  # last, since a warning may be raised as an error
+            self.runners[batch.device].warn_of_nonfinite()
 
-    def step_one(self, groups: list[Group], states: States, group_index: int, index: int) -> None:
-        options = self.options(groups, group_index)
-        if needs_all_gradients(options.config):
-            raise ValueError(
-                "max_grad_norm, skip_nonfinite and loss_scale need all gradients at once, "
-                "which stepping in backward never has"
-            )
-        batches: dict[torch.device, _Batch] = {}
-        position = sum(len(group["params"]) for group in groups[:group_index])
-        self._gather(batches, groups, states, group_index, position, (index,))
-        for device, batch in batches.items():
-            options.set_lr(groups[group_index]["lr"], device)
-            self._run(device, batch, lib.Config.from_buffer_copy(options.config))
-            self.runners[device].warn_of_nonfinite()
-
-    def _run(self, device: torch.device, batch: _Batch, config: lib.Config) -> None:
-        self.runner(device).step(batch.bindings, config)
-        for copies in batch.copies:
-            copies.write_back(config.zero_grad)
-        torch.autograd.graph.increment_version(batch.params)
+    def step_one(self, groups: list[Group], states: States, place: Place) -> None:
+        position, group_index, index = place
+        group = groups[group_index]
+        self._resize_options(groups)
+        options = self._options[group_index] = self._options[group_index].follow(group)
+        check_steps_alone(options)
+        param = group["params"][index]
+        (grad,) = _grads_of([param])
+        if grad is None or not param.numel():
+            return
+        params, grads = {position: param}, {position: grad}
+        (batch,) = self._gather(groups, states, [place], params, grads)
+        options.set_lr(group["lr"], batch.device)
+        runner = self.runner(batch.device, groups)
+        with batch.writing(params, grads, options.config.zero_grad):
+            runner.step(batch, lib.Config.from_buffer_copy(options.config))
+        runner.warn_of_nonfinite()

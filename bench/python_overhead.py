@@ -1,0 +1,107 @@
+"""What Python adds to a step: the time of `step()` with the call of the library left out.
+
+torch's fused AdamW is measured in the same way, without the call of its kernel.
+"""
+
+import argparse
+import functools
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import HashStore
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard
+
+import optim8
+from optim8 import _library
+
+Groups = list[dict[str, Any]]
+
+# How to build each optimizer, and where the function that does its work is.
+CONTENDERS: dict[str, tuple[Callable[[Groups], torch.optim.Optimizer], object, str]] = {
+    "optim8": (optim8.AdamW8bit, _library.c, "o8_step"),
+    "torch fused": (functools.partial(torch.optim.AdamW, fused=True), torch, "_fused_adamw_"),
+}
+
+
+@contextmanager
+def left_out(owner: object, name: str) -> Iterator[None]:
+    """Replaces the function by one that returns at once."""
+    real = getattr(owner, name)
+    setattr(owner, name, lambda *_, **__: 0)
+    try:
+        yield
+    finally:
+        setattr(owner, name, real)
+
+
+class Case(NamedTuple):
+    tensors: int
+    groups: int = 1
+    sharded: bool = False
+    changing: bool = False  # another tensor has no gradient in each step
+
+
+def make_params(case: Case) -> list[torch.nn.Parameter]:
+    values = [torch.randn(16, 256) for _ in range(case.tensors)]
+    if case.sharded:
+        mesh = init_device_mesh("cpu", (1,))
+        values = [DTensor.from_local(value, mesh, [Shard(0)]) for value in values]
+    params = [torch.nn.Parameter(value) for value in values]
+    for param in params:
+        param.grad = torch.ones_like(param)
+    return params
+
+
+def microseconds_a_tensor(contender: str, case: Case, repeats: int) -> float:
+    build, owner, name = CONTENDERS[contender]
+    params = make_params(case)
+    optimizer = build([{"params": params[first :: case.groups]} for first in range(case.groups)])
+    optimizer.step()
+    times = []
+    with left_out(owner, name):
+        for repeat in range(repeats):
+            for group in optimizer.param_groups:  # as a scheduler would
+                group["lr"] = 1 / (1000 + repeat)
+            param = params[repeat % len(params)]
+            if case.changing:
+                param.grad = None
+            start = time.perf_counter()
+            optimizer.step()
+            times.append(time.perf_counter() - start)
+            param.grad = torch.ones_like(param)
+    return statistics.median(times) * 1e6 / case.tensors
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tensors", type=int, default=448)
+    parser.add_argument("--repeats", type=int, default=200)
+    arguments = parser.parse_args()
+    if min(arguments.tensors, arguments.repeats) < 1:
+        parser.error("--tensors and --repeats must be at least 1")
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", store=HashStore(), rank=0, world_size=1)
+
+    count = arguments.tensors
+    cases = {
+        f"{count} tensors, one group": Case(count),
+        f"{count} tensors, a group each": Case(count, groups=count),
+        f"{count} tensors, a changing set": Case(count, changing=True),
+        f"{count} DTensors, one group": Case(count, sharded=True),
+        "1 tensor": Case(1),
+    }
+    print(f"{'median microseconds a tensor':32}", *(f"{name:>12}" for name in CONTENDERS))
+    for label, case in cases.items():
+        times = (microseconds_a_tensor(name, case, arguments.repeats) for name in CONTENDERS)
+        print(f"{label:32}", *(f"{each:12.2f}" for each in times))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
