@@ -1,0 +1,143 @@
+"""Streams, graphs and several devices. The other tests also run on a GPU, if there is one."""
+
+import contextlib
+
+import pytest
+import torch
+from support import (
+    RULES,
+    build,
+    constant_param,
+    params_of,
+    random_params,
+    same_bits,
+    set_grads,
+    snapshot,
+    step_with,
+    train,
+)
+from torch.profiler import ProfilerActivity, profile
+
+import optim8
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def on_gpu(params, device="cuda"):
+    return [torch.nn.Parameter(param.detach().to(device)) for param in params]
+
+
+@contextlib.contextmanager
+def behind_slow_work():
+    """What is inside must return while the stream is still busy."""
+    torch.cuda._sleep(2_000_000_000)
+    done = torch.cuda.current_stream().record_event()
+    yield
+    assert not done.query()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("rule", RULES)
+def test_the_gpu_gives_the_bits_of_the_cpu(rule, dtype):
+    optimizers = build(rule, random_params(dtype)), build(rule, on_gpu(random_params(dtype)))
+    for optimizer in optimizers:
+        train(optimizer, 5)
+    assert same_bits(*map(snapshot, optimizers))
+
+
+def test_parameters_on_cpu_and_gpu_together():
+    params = random_params()[:2] + on_gpu(random_params()[2:])
+    optimizer = build("AdamW", params, lr=torch.tensor(2**-7, device="cuda"))
+    assert same_bits(train(optimizer, 3), train(build("AdamW", random_params(), lr=2**-7), 3))
+    optimizer.param_groups[0]["max_grad_norm"] = 1.0
+    with pytest.raises(ValueError, match="max_grad_norm"):
+        optimizer.step()
+
+
+def test_state_and_loss_scale_follow_a_model_to_the_gpu():
+    optimizer = build("Adam", [param := constant_param()], dynamic_loss_scale=True)
+    step_with(optimizer, 1)
+    step_with(optimizer, torch.inf)
+    param.data = param.data.cuda()
+    step_with(optimizer, 1)
+    step_with(optimizer, torch.inf)
+    assert optimizer.loss_scale.is_cuda
+    assert (optimizer.loss_scale, optimizer.state[param]["step"]) == (16384, 2)
+
+
+def test_many_small_tensors_take_a_few_launches_and_no_wait():
+    params = on_gpu(constant_param(shape=shape) for shape in [(16, 4096), (4096, 16)] * 224)
+    step_with(optimizer := build("AdamW", params), 1, steps=2)
+    step_with(optimizer, 1, steps=0)  # new gradients
+    with behind_slow_work():
+        optimizer.step()
+    torch.cuda.synchronize()
+    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        optimizer.step()
+        torch.cuda.synchronize()
+    assert 0 < sum("o8_" in event.name for event in profiler.events()) <= 16
+
+
+def test_a_step_waits_its_turn_on_the_current_stream():
+    with torch.cuda.stream(torch.cuda.Stream()):
+        (param,) = on_gpu([constant_param()])
+        step_with(optimizer := optim8.SGD([param], lr=1.0), 0, steps=2)
+        param.grad.fill_(0)  # a kernel's first launch may wait
+        with behind_slow_work():
+            param.grad.fill_(1)
+            optimizer.step()
+        assert (param == -1).all()
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_device_that_is_not_current():
+    params = train(build("AdamW", on_gpu(random_params(), "cuda:1")), 3)
+    assert torch.cuda.current_device() == 0
+    assert same_bits(params, train(build("AdamW", random_params()), 3))
+
+
+def test_the_warning_comes_late_and_nothing_waits_for_it():
+    step_with(optimizer := build("Adam", params := on_gpu([constant_param()])), 1)
+    params[0].grad[0] = torch.nan
+    torch.cuda.synchronize()
+    with behind_slow_work():
+        optimizer.step()
+    torch.cuda.synchronize()
+    with pytest.warns(optim8.NonFiniteGradientWarning, match="^1 weights on cuda"):
+        step_with(optimizer, 1)
+
+
+def test_grad_scaler_does_not_wait():
+    (param,) = on_gpu([constant_param()])
+    optimizer, scaler = build("Adam", [param]), torch.amp.GradScaler()
+    for context in (contextlib.nullcontext, behind_slow_work):
+        scaler.scale(param.sum()).backward()
+        with context():
+            scaler.step(optimizer)
+        scaler.update()
+    assert optimizer.state[param]["step"] == 2
+
+
+@pytest.mark.parametrize("rule", ["AdamW", "LAMB"])
+def test_a_graph_replays_steps_and_follows_the_rate(rule):
+    lr = torch.tensor(2**-7, device="cuda")
+    captured = build(rule, on_gpu(random_params()), lr=lr, max_grad_norm=1.0)
+    eager = build(rule, on_gpu(random_params()), lr=lr, max_grad_norm=1.0)
+    train(captured, 1)
+    train(eager, 1)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        captured.step()
+    for step in range(1, 5):
+        lr /= 2
+        for param, other in zip(params_of(captured), train(eager, [step]), strict=True):
+            param.grad.copy_(other.grad)
+        graph.replay()
+    assert same_bits(snapshot(captured), snapshot(eager))
+
+
+def test_capturing_the_first_step_is_refused():
+    optimizer = build("AdamW", params := on_gpu(random_params()))
+    set_grads(params, 0)
+    with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(RuntimeError, match="take a step"):
+        optimizer.step()
+    assert not optimizer.state

@@ -1,0 +1,277 @@
+"""Each option does what it says, or is refused by name."""
+
+import inspect
+
+import pytest
+import torch
+from support import (
+    RULES,
+    build,
+    constant_param,
+    moments,
+    params_of,
+    random_params,
+    relative_error,
+    same_bits,
+    set_grads,
+    snapshot,
+    step_with,
+    train,
+)
+
+import optim8
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_each_rule_has_three_classes(rule):
+    needed = {"lr": 0.1} | ({"momentum": 0.9} if rule in ("SGD", "LARS") else {})
+    for suffix, codec in {"": "none", "32bit": "none", "8bit": "adaptive"}.items():
+        assert rule + suffix in optim8.__all__
+        optimizer = getattr(optim8, rule + suffix)([param := constant_param(1)], **needed)
+        assert isinstance(optimizer, torch.optim.Optimizer)
+        step_with(optimizer, 1)
+        assert optimizer.state[param]["codec"] == codec
+
+
+def test_the_keywords_of_bitsandbytes_are_taken():
+    optimizer = optim8.AdamW(
+        [param := constant_param(shape=(300,))],
+        optim_bits=8,
+        min_8bit_size=300,
+        percentile_clipping=100,
+        block_wise=True,
+        args=None,
+        is_paged=False,
+    )
+    step_with(optimizer, 1)
+    assert optimizer.state[param]["exp_avg_codes"].dtype == torch.uint8
+
+
+@pytest.mark.parametrize("bits", [8, 32])
+@pytest.mark.parametrize(
+    ("rule", "grad", "expected"),
+    [("AdamW", 1, 0.85), ("Adam", 0, 0.90), ("AdamW", 0, 0.95), ("Lion", 0, 0.95)],
+)
+def test_decay(device, rule, grad, expected, bits):
+    param = constant_param(1)
+    step_with(build(rule, [param], lr=0.1, weight_decay=0.5, optim_bits=bits), grad)
+    torch.testing.assert_close(param, torch.full_like(param, expected))
+
+
+def test_percentile_clipping_survives_a_first_gradient_of_zero(device):
+    optimizer = build("Adam", [param := constant_param()], percentile_clipping=5)
+    step_with(optimizer, 0)
+    step_with(optimizer, 1)
+    assert param.max() < -5e-4
+
+
+def test_the_rate_is_read_in_each_step(device):
+    optimizer = build("Adam", [param := constant_param()])
+    for optimizer.param_groups[0]["lr"] in (0, 1e-3, 5e-4):
+        step_with(optimizer, 1)
+    torch.testing.assert_close(
+        param, torch.full_like(param, -1.5e-3), rtol=1 / 127, atol=0
+    )  # one code
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_at_rate_zero_only_the_moments_advance(device, dtype):
+    step_with(optimizer := build("AdamW", random_params(dtype), lr=0), 1)
+    assert same_bits(params_of(optimizer), random_params(dtype))
+    assert moments(optimizer)["exp_avg"].mean().item() == pytest.approx(0.1, rel=0.01)
+
+
+def test_width_codec_and_clipping_for_each_group(device):
+    settings = [{}, {"optim_bits": 32}, {"codec": "dynamic"}, {"percentile_clipping": 5}]
+    optimizer = build("AdamW", [each | {"params": [constant_param()]} for each in settings])
+    states = [optimizer.state[param] for param in train(optimizer, 1)]
+    assert [state["codec"] for state in states] == ["adaptive", "none", "dynamic", "adaptive"]
+    assert ["history" in state for state in states] == [False, False, False, True]
+
+
+# Options, and what they need beside them to have an effect.
+SCALING = {"dynamic_loss_scale": True, "loss_scale": 2.0, "growth_interval": 2}
+EFFECTS = {
+    "lr": (0.05, {}),
+    "betas": ((0.5, 0.6, 0.7), {}),
+    "eps": (0.5, {}),
+    "weight_decay": (0.5, {}),
+    "amsgrad": (True, {}),
+    "alpha": (0.5, {}),
+    "t_alpha": (50, {}),
+    "t_beta3": (50, {}),
+    "clip_thresh": (0.1, {}),
+    "momentum": (0.5, {}),
+    "centered": (True, {}),
+    "dampening": (0.5, {}),
+    "nesterov": (True, {}),
+    "lr_decay": (0.5, {}),
+    "initial_accumulator_value": (5.0, {}),
+    "trust_coefficient": (0.1, {}),
+    "adam_w_mode": (False, {"weight_decay": 0.5}),
+    "maximize": (True, {}),
+    "decoupled_weight_decay": (True, {"weight_decay": 0.5, "decoupled_weight_decay": False}),
+    "optim_bits": (32, {}),
+    "min_8bit_size": (10_000, {}),
+    "percentile_clipping": (5, {}),
+    "codec": ("dynamic", {}),
+    "rounding": ("nearest", {}),
+    "seed": (1, {}),
+    "max_grad_norm": (1.0, {}),
+    "skip_nonfinite": (True, {}),
+    "zero_grad": (True, {}),
+    "loss_scale": (4.0, SCALING),
+    "dynamic_loss_scale": (True, {"loss_scale": 2.0}),
+    "growth_factor": (8.0, SCALING),
+    "backoff_factor": (0.125, SCALING),
+    "growth_interval": (1, SCALING),
+}
+UNSUPPORTED = {
+    "differentiable": True,
+    "block_wise": False,
+    "is_paged": True,
+    "args": object(),
+    "max_unorm": 1.0,
+    "bias_correction": False,
+}
+IMPLEMENTATION = ("foreach", "fused", "capturable")
+
+
+def keywords_of(rule):
+    own = inspect.signature(getattr(optim8, rule)).parameters.keys() - {"params", "options"}
+    return own | optim8.Options.__annotations__.keys()
+
+
+def outcome(rule, options):
+    """Of a run with one overflow, whose gradients grow and then shrink."""
+    params = random_params(torch.bfloat16, [(4096,)]) + random_params(shapes=[(4096,)])
+    optimizer = build(rule, params, **options)
+    for step, size in enumerate((1, 3, 9, 1, 0.01, 0.01)):
+        set_grads(params, step)
+        for param in params:
+            param.grad *= size
+        if step == 3:
+            params[0].grad[0] = torch.inf
+        optimizer.step()
+    return [*params, params[0].grad, optimizer.loss_scale]
+
+
+@pytest.mark.filterwarnings("ignore::optim8.NonFiniteGradientWarning")
+@pytest.mark.parametrize("rule", RULES)
+def test_no_option_is_ignored(rule):
+    for key in keywords_of(rule) - {*UNSUPPORTED, *IMPLEMENTATION}:
+        value, beside = EFFECTS[key]
+        if (rule, key) == ("Adagrad", "codec"):
+            continue  # its one array takes 16 bits, and codecs are for bytes
+        if (rule, key) == ("LAMB", "amsgrad"):
+            with pytest.raises(ValueError, match=key):
+                build(rule, random_params(), amsgrad=True)
+            continue
+        if key == "betas" and rule != "AdEMAMix":
+            value = value[:2]
+        assert not same_bits(outcome(rule, beside), outcome(rule, beside | {key: value})), key
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_unsupported_options_are_refused_by_name(rule):
+    for key, value in UNSUPPORTED.items():
+        with pytest.raises(ValueError if key in keywords_of(rule) else TypeError, match=key):
+            build(rule, random_params(), **{key: value})
+        with pytest.raises(ValueError, match=key):
+            build(rule, [{"params": random_params(), key: value}])
+
+
+@pytest.mark.parametrize("key", IMPLEMENTATION)
+def test_torchs_choice_of_implementation_changes_nothing(key):
+    plain = train(build("AdamW", random_params()), 2)
+    assert same_bits(train(build("AdamW", random_params(), **{key: True}), 2), plain)
+
+
+@pytest.mark.parametrize(
+    ("rule", "options", "named"),
+    [
+        ("AdamW", {"lr": -1.0}, "lr"),
+        ("AdamW", {"lr": float("nan")}, "lr"),
+        ("AdamW", {"lr": "1e-3"}, "lr"),
+        ("AdamW", {"lr": torch.ones(2)}, "lr"),
+        ("AdamW", {"betas": (0.9, 1.0)}, "beta2"),
+        ("AdamW", {"betas": (0.9,)}, "betas"),
+        ("AdamW", {"betas": 0.9}, "betas"),
+        ("AdamW", {"eps": -1.0}, "eps"),
+        ("AdamW", {"weight_decay": -1.0}, "weight_decay"),
+        ("AdamW", {"amsgrad": "no"}, "amsgrad"),
+        ("AdamW", {"momentum": 0.9}, "momentum"),
+        ("AdamW", {"optim_bits": 16}, "optim_bits"),
+        ("AdamW", {"percentile_clipping": 101}, "percentile_clipping"),
+        ("AdamW", {"percentile_clipping": 2**32 + 5}, "percentile_clipping"),
+        ("AdamW", {"codec": "linear"}, "codec"),
+        ("AdamW", {"rounding": "master"}, "rounding"),
+        ("AdamW", {"seed": -1}, "seed"),
+        ("AdamW", {"max_grad_norm": -1.0}, "max_grad_norm"),
+        ("AdamW", {"growth_factor": 4.0}, "growth_factor"),
+        ("AdamW32bit", {"optim_bits": 8}, "optim_bits"),
+        ("AdEMAMix", {"t_alpha": -1}, "t_alpha"),
+        ("SGD", {"momentum": 0, "nesterov": True}, "nesterov"),
+        ("SGD", {"momentum": 0, "dampening": 0.5}, "dampening"),
+        ("LAMB", {"adam_w_mode": False, "decoupled_weight_decay": True}, "adam_w_mode"),
+    ],
+)
+def test_bad_values_are_refused_by_name(rule, options, named):
+    with pytest.raises((ValueError, TypeError), match=named):
+        build(rule, random_params(), **options)
+
+
+@pytest.mark.parametrize(
+    "change", [{"eps": -1.0}, {"lr": -1.0}, {"lr": None}, {"codec": "linear"}, {"is_paged": True}]
+)
+def test_a_bad_change_is_refused_and_can_be_taken_back(change):
+    train(optimizer := build("AdamW", random_params()), 2)
+    before, group = snapshot(optimizer), optimizer.param_groups[0]
+    good = dict(group)
+    group.update(change)
+    with pytest.raises((ValueError, TypeError), match=next(iter(change))):
+        optimizer.step()
+    assert same_bits(snapshot(optimizer), before)
+    group.clear()
+    group.update(good)
+    assert same_bits(train(optimizer, [2]), train(build("AdamW", random_params()), 3))
+
+
+def test_step_wide_options_must_agree_and_a_refused_group_is_not_added():
+    optimizer = build("AdamW", random_params(), max_grad_norm=1.0)
+    with pytest.raises(ValueError, match="max_grad_norm"):
+        optimizer.add_param_group({"params": [constant_param()], "max_grad_norm": 2.0})
+    assert len(optimizer.param_groups) == 1
+    optimizer.add_param_group({"params": [constant_param()]})
+    optimizer.param_groups[1]["seed"] = 1
+    with pytest.raises(ValueError, match="seed"):
+        train(optimizer, 1)
+
+
+def test_groups_may_carry_the_users_own_keys():
+    optimizer = build("AdamW", [{"params": random_params(), "name": "body"}])
+    for step in range(3):
+        optimizer.param_groups[0][f"mask {step}"] = torch.ones(3)
+        train(optimizer, [step])
+    assert same_bits(params_of(optimizer), train(build("AdamW", random_params()), 3))
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "key"),
+    [
+        ({"optim_bits": 32}, {"optim_bits": 8}, "exp_avg_codes"),
+        ({}, {"optim_bits": 32}, "exp_avg"),
+        ({}, {"min_8bit_size": 10_000}, "exp_avg"),
+        ({}, {"codec": "dynamic"}, "exp_avg_codes"),
+        ({}, {"amsgrad": True}, "max_exp_avg_sq_codes"),
+        ({}, {"percentile_clipping": 99}, "history"),
+    ],
+)
+def test_state_is_converted_when_its_options_change(device, before, after, key):
+    train(optimizer := build("AdamW", random_params(), **before), 10)
+    optimizer.param_groups[0].update(after)
+    params = train(optimizer, range(10, 20))
+    assert key in optimizer.state[params[0]]
+    assert optimizer.state[params[0]]["step"] == 20
+    exact = train(torch.optim.AdamW(random_params()), 20)
+    assert relative_error(params, exact, random_params()) < 0.02

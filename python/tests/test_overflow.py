@@ -1,0 +1,106 @@
+"""Loss scaling, GradScaler and non-finite gradients."""
+
+import warnings
+
+import pytest
+import torch
+from support import build, constant_param, loss_of, moments, same_bits, small_model, step_with
+
+import optim8
+
+
+def assert_two_steps_taken(optimizer, param):
+    assert optimizer.state[param]["step"] == 2
+    assert optimizer.skipped_steps == 1
+    torch.testing.assert_close(
+        param, torch.full_like(param, -2e-3), rtol=1 / 127, atol=0
+    )  # one code
+    assert moments(optimizer)["exp_avg"].mean().item() == pytest.approx(0.19, rel=0.01)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("options", "last_scale"),
+    [({"loss_scale": 65536}, 65536), ({"dynamic_loss_scale": True}, 32768)],
+)
+def test_own_loss_scale_skips_an_overflow(device, options, last_scale):
+    optimizer = build("Adam", [param := constant_param()], **options)
+    assert optimizer.loss_scale == 65536
+    for grad in (1, torch.inf, 1):
+        step_with(optimizer, grad * optimizer.loss_scale)
+    assert_two_steps_taken(optimizer, param)
+    assert optimizer.loss_scale == last_scale
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("unscale_first", [False, True])
+def test_grad_scaler_skips_an_overflow(device, unscale_first):
+    optimizer = build("Adam", [param := constant_param()])
+    scaler = torch.amp.GradScaler(device)
+    for grad in (1, torch.inf, 1):
+        optimizer.zero_grad()
+        scaler.scale(param.sum() * grad).backward()
+        if unscale_first:
+            scaler.unscale_(optimizer)
+        scaler.step(optimizer)
+        scaler.update()
+    assert_two_steps_taken(optimizer, param)
+    assert scaler.get_scale() == 32768
+
+
+def test_grad_scaler_unscales_main_grad(device):
+    optimizer = optim8.SGD([param := constant_param()], lr=1.0)
+    scaler = torch.amp.GradScaler(device)
+    param.main_grad = scaler.scale(torch.ones(4096))
+    scaler.step(optimizer)
+    assert (param == -1).all()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_training_under_autocast_follows_torch(device, dtype):
+    losses = []
+    for kind in (optim8.AdamW8bit, torch.optim.AdamW):
+        model = small_model()
+        optimizer, scaler = kind(model.parameters()), torch.amp.GradScaler(device, init_scale=2**20)
+        first = loss_of(model).item()
+        for _ in range(20):
+            optimizer.zero_grad()
+            with torch.autocast(device, dtype):
+                scaler.scale(loss_of(model)).backward()
+                scaler.step(optimizer)
+            scaler.update()
+        losses.append(loss_of(model).item())
+    assert losses[0] == pytest.approx(losses[1], rel=0.02)
+    assert losses[0] < first / 2
+
+
+def test_each_event_is_warned_of_once():
+    optimizer = build("Adam", [constant_param()])
+    with pytest.warns(optim8.NonFiniteGradientWarning, match="^3 weights on cpu") as caught:
+        step_with(optimizer, torch.where(torch.arange(4096) < 3, torch.nan, 1))
+    assert len(caught) == 1
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        step_with(optimizer, 1)
+        optimizer.load_state_dict(optimizer.state_dict())
+        step_with(optimizer, 1)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_warning_raised_as_an_error_leaves_a_finished_step():
+    memory = torch.zeros(8192)
+    optimizer = build("Adam", [param := torch.nn.Parameter(memory[::2])])
+    with pytest.raises(optim8.NonFiniteGradientWarning):
+        step_with(optimizer, torch.where(torch.arange(4096) == 0, torch.inf, 1))
+    assert param[0] == 0
+    assert (param[1:] < 0).all()
+
+
+def test_skip_nonfinite_leaves_all_tensors_alone(device):
+    optimizer = build(
+        "AdamW", params := [constant_param(1), constant_param(1)], skip_nonfinite=True
+    )
+    params[0].grad, params[1].grad = torch.ones(4096), torch.full((4096,), torch.nan)
+    optimizer.step()
+    assert same_bits(params, [constant_param(1)] * 2)
+    assert optimizer.skipped_steps == 1

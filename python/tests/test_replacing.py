@@ -1,0 +1,187 @@
+"""The library works on raw addresses, and users change tensors between steps in many ways."""
+
+import weakref
+
+import pytest
+import torch
+from support import (
+    build,
+    constant_param,
+    params_of,
+    random_params,
+    relative_error,
+    same_bits,
+    snapshot,
+    state_tensors,
+    step_with,
+    train,
+)
+
+pytestmark = pytest.mark.usefixtures("device")
+
+
+def each_state_tensor(optimizer):
+    for state in optimizer.state.values():
+        yield from ((state, key) for key, value in state.items() if torch.is_tensor(value))
+
+
+def offload_and_return(optimizer):
+    for state, key in each_state_tensor(optimizer):
+        state[key] = state[key].to("cpu", copy=True)
+
+
+def move_through_data(optimizer):
+    for state, key in each_state_tensor(optimizer):
+        state[key].data = state[key].data.clone()
+
+
+def replace_the_dicts(optimizer):
+    optimizer.state = {param: dict(state) for param, state in optimizer.state.items()}
+
+
+def replace_one(replaced):
+    def replace(optimizer):
+        for state, key in each_state_tensor(optimizer):
+            if key == replaced:
+                state[key] = state[key].clone()
+
+    return replace
+
+
+def make_the_step_a_number(optimizer):
+    for state in optimizer.state.values():
+        state["step"] = int(state["step"])
+
+
+def move_the_weights(optimizer):
+    for param in params_of(optimizer):
+        param.data = param.data.clone()
+
+
+def swap_the_parameters(optimizer):
+    params = optimizer.param_groups[0]["params"]
+    for index, old in enumerate(params):
+        params[index] = torch.nn.Parameter(old.detach().clone())
+        optimizer.state[params[index]] = optimizer.state.pop(old)
+
+
+def swap_the_tensors(optimizer):
+    for param in params_of(optimizer):
+        torch.utils.swap_tensors(param, torch.nn.Parameter(param.detach().clone()))
+
+
+MOVES = [
+    *(offload_and_return, move_through_data, replace_the_dicts, make_the_step_a_number),
+    *map(replace_one, ("step", "nonfinite", "ratio_eps_bits", "scales", "exp_avg_codes")),
+    *(move_the_weights, swap_the_parameters, swap_the_tensors),
+]
+
+
+@pytest.mark.parametrize("move", MOVES)
+def test_moving_things_changes_no_bit(move):
+    moved, unmoved = (build("AdamW", random_params()) for _ in range(2))
+    for step in range(4):
+        train(moved, [step])
+        move(moved)
+    train(moved, [4])
+    train(unmoved, 5)
+    assert same_bits(snapshot(moved), snapshot(unmoved))
+
+
+def test_parameters_swapped_before_the_first_step():
+    optimizer = build("AdamW", old := random_params())
+    optimizer.param_groups[0]["params"] = random_params()
+    assert same_bits(train(optimizer, 2), train(build("AdamW", random_params()), 2))
+    assert same_bits(old, random_params())
+
+
+@pytest.mark.parametrize("forget", [dict.clear, lambda states: [*map(dict.clear, states.values())]])
+def test_cleared_state_starts_afresh(forget):
+    train(optimizer := build("AdamW", random_params()), 3)
+    fresh = build(
+        "AdamW", [torch.nn.Parameter(each.detach().clone()) for each in params_of(optimizer)]
+    )
+    forget(optimizer.state)
+    assert same_bits(train(optimizer, 2), train(fresh, 2))
+
+
+def test_plain_state_can_be_edited_as_in_torch():
+    ours, theirs = (
+        build("AdamW", random_params(), optim_bits=32),
+        torch.optim.AdamW(random_params()),
+    )
+    for optimizer in (ours, theirs):
+        for param in train(optimizer, 3):
+            state = optimizer.state[param]
+            state["exp_avg"] = torch.ones_like(state["exp_avg"])
+            state["exp_avg_sq"].mul_(4)
+            state["step"].fill_(100)
+    assert relative_error(train(ours, 3), train(theirs, 3), random_params()) < 1e-4
+
+
+def test_a_model_converted_in_the_middle_of_a_run():
+    train(optimizer := build("AdamW", random_params()), 5)
+    for param in params_of(optimizer):
+        layout = torch.channels_last if param.dim() == 4 else torch.preserve_format
+        param.data = param.data.to(torch.float64, memory_format=layout)
+    exact = train(torch.optim.AdamW(random_params()), 10)
+    assert relative_error(train(optimizer, range(5, 10)), exact, random_params()) < 0.02
+
+
+def test_an_empty_parameter_that_gets_its_elements_later():
+    optimizer = build("Adam", [constant_param(), late := constant_param(shape=(0,))])
+    step_with(optimizer, 1, steps=2)
+    late.data = torch.zeros(10)
+    step_with(optimizer, 1)
+    torch.testing.assert_close(late, torch.full_like(late, -1e-3))
+
+
+@pytest.mark.parametrize("size", [100, 8192])
+def test_a_resized_parameter_is_refused_until_its_state_goes(size):
+    memory = torch.zeros(8192)
+    optimizer = build("Adam", [param := torch.nn.Parameter(memory[:4096])])
+    step_with(optimizer, 1)
+    param.data = memory[:size]  # at the same address
+    with pytest.raises(ValueError, match="parameter 0 of group 0"):
+        step_with(optimizer, 1)
+    del optimizer.state[param]
+    step_with(optimizer, 1)
+    assert param.max() < 0
+    assert not memory[max(size, 4096) :].any()
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda codes: codes[:100],  # at the same address
+        lambda codes: codes.resize_(100),
+        lambda codes: codes.float(),
+        lambda codes: None,
+        lambda codes: (codes.untyped_storage().resize_(0), codes)[1],
+    ],
+    ids=["sliced", "resized", "cast", "none", "freed"],
+)
+def test_spoilt_state_is_refused(spoil):
+    step_with(optimizer := build("Adam", [param := constant_param()]), 1)
+    before, state = param.detach().clone(), optimizer.state[param]
+    state["exp_avg_codes"] = spoil(state["exp_avg_codes"])
+    with pytest.raises(ValueError, match="parameter 0 of group 0"):
+        optimizer.step()
+    assert same_bits([param], [before])
+
+
+def test_freed_weights_are_refused():
+    step_with(optimizer := build("Adam", [param := constant_param()]), 1)
+    param.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="parameter 0 of group 0"):
+        optimizer.step()
+
+
+def test_the_optimizer_keeps_no_gradient_or_dropped_state_alive():
+    params = train(optimizer := build("AdamW", random_params()), 2)
+    tensors = [param.grad for param in params] + state_tensors(optimizer)
+    storages = [weakref.ref(each.untyped_storage()) for each in tensors]
+    del tensors
+    optimizer.zero_grad()
+    optimizer.state.clear()
+    assert not any(each() is not None for each in storages)
