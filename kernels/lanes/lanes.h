@@ -35,10 +35,11 @@
 #include <float.h>
 #include <math.h>
 
-/* NOLINTNEXTLINE(bugprone-macro-parentheses): it declares the name */
+/* NOLINTBEGIN(bugprone-macro-parentheses): it declares the name */
 #define O8_EACH_VECTOR(i)                                                                          \
     O8_UNROLL                                                                                      \
     for (int i = 0; (i) < O8_PACK; (i)++)
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 #if defined(O8_LANES_AVX512)
 #include "kernels/lanes/avx512.h"
