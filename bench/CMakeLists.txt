@@ -11,7 +11,7 @@ if(TARGET o8_cuda_runtime)
 endif()
 
 add_executable(o8_bench_checkpoint checkpoint.c fail.c settings.c)
-target_link_libraries(o8_bench_checkpoint PRIVATE optim8::optim8 OpenMP::OpenMP_C)
+target_link_libraries(o8_bench_checkpoint PRIVATE optim8::optim8 OpenMP::OpenMP_C m)
 
 if(O8_BUILD_TESTS)
   add_test(NAME bench_checkpoint COMMAND o8_bench_checkpoint --megabytes 16 --threads 1)

@@ -6,12 +6,13 @@
 #include <fcntl.h>
 #include <getopt.h>
 #include <limits.h>
+#include <math.h>
 #include <omp.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
 
-enum { ROW = 4096, TENSOR_MEGABYTES = 16, ROUNDS = 5 };
+enum { ROW = 4096, TENSOR_MEGABYTES = 16, ROUNDS = 6 };
 
 static const char usage[] =
     "Usage: o8_bench_checkpoint [OPTION]...\n"
@@ -60,34 +61,28 @@ static double time_of(void (*action)(void)) {
 
 enum { WRITE, CACHED_READ, COLD_READ, OPERATIONS };
 
-static void run_round(double seconds[OPERATIONS][ROUNDS], int round, void (*writer)(void),
-                      void (*reader)(void)) {
-    seconds[WRITE][round] = time_of(writer);
-    seconds[CACHED_READ][round] = time_of(reader);
+/* Keeps the best times: the disk and the page cache add seconds to either side at random. */
+static void run_round(double best[OPERATIONS], void (*writer)(void), void (*reader)(void)) {
+    best[WRITE] = fmin(best[WRITE], time_of(writer));
+    best[CACHED_READ] = fmin(best[CACHED_READ], time_of(reader));
     drop_from_cache();
-    seconds[COLD_READ][round] = time_of(reader);
+    best[COLD_READ] = fmin(best[COLD_READ], time_of(reader));
     remove_file();
-}
-
-static int ascending(const void *a, const void *b) {
-    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
 }
 
 static void compare(void) {
     static const char *const names[] = {"save", "load, cached", "load, from disk"};
-    double ours[OPERATIONS][ROUNDS], plain[OPERATIONS][ROUNDS];
-    for (int round = 0; round < ROUNDS; round++) {
-        run_round(plain, round, write_plainly, read_plainly);
-        run_round(ours, round, save, load);
+    double ours[] = {INFINITY, INFINITY, INFINITY}, plain[] = {INFINITY, INFINITY, INFINITY};
+    for (int turn = 0; turn < 2 * ROUNDS; turn++) {
+        /* In the order A B B A, so that neither always inherits the other's leftovers. */
+        if ((turn + 1) & 2)
+            run_round(ours, save, load);
+        else
+            run_round(plain, write_plainly, read_plainly);
     }
-    printf("%-16s %10s %10s %6s   (medians of %d)\n", "", "optim8 s", "plain s", "ratio", ROUNDS);
-    for (int i = 0; i < OPERATIONS; i++) {
-        qsort(ours[i], ROUNDS, sizeof(double), ascending);
-        qsort(plain[i], ROUNDS, sizeof(double), ascending);
-        double our_time = ours[i][ROUNDS / 2], plain_time = plain[i][ROUNDS / 2];
-        printf("%-16s %10.3f %10.3f %6.2f\n", names[i], our_time, plain_time,
-               our_time / plain_time);
-    }
+    printf("%-16s %10s %10s %6s   (best of %d)\n", "", "optim8 s", "plain s", "ratio", ROUNDS);
+    for (int i = 0; i < OPERATIONS; i++)
+        printf("%-16s %10.3f %10.3f %6.2f\n", names[i], ours[i], plain[i], ours[i] / plain[i]);
 }
 
 /* One step fills the state. The weights are not looked at again, so they are freed. */
