@@ -8,7 +8,10 @@
 
 enum {
     PIECE_BYTES = 3 << 17, /* part of the format; whole blocks of one, two or three scale words */
-    BATCH_PIECES = 128
+    SLOTS = 128,           /* of the staging buffer, each for a piece */
+    GRAIN = 8,
+    /* Long batches give each thread long runs of the file, which read-ahead needs. */
+    BATCH_PIECES = SLOTS * GRAIN
 };
 
 typedef struct piece {
@@ -27,8 +30,7 @@ typedef struct transfer {
     const o8_checkpoint *checkpoint;
     o8_pass pass;
     o8_session *session;
-    bool is_staged; /* the device's memory is not the host's */
-    char *staging;
+    bool is_staged; /* each piece passes through a slot on its way to or from the device */
     size_t slot_bytes;
 
     piece *batch;
@@ -44,7 +46,7 @@ static size_t bytes_of(const o8_array *array) {
     return o8_part_buffer(&array->record->state, array->part)->bytes;
 }
 
-/* The staging buffer has a slot for each piece of a batch. */
+/* The staging buffer holds a batch's list, and then the slots. Returns their number. */
 static size_t measure_slots(const o8_checkpoint *checkpoint, size_t *slot_bytes) {
     size_t pieces = 0, longest = 0;
     for (size_t i = 0; i < checkpoint->array_count; i++) {
@@ -53,17 +55,17 @@ static size_t measure_slots(const o8_checkpoint *checkpoint, size_t *slot_bytes)
         if (bytes > longest) longest = bytes;
     }
     *slot_bytes = at_most(longest + -longest % sizeof(double), PIECE_BYTES);
-    return at_most(pieces, BATCH_PIECES);
+    return at_most(pieces, SLOTS);
 }
 
 void *o8_new_staging(const o8_checkpoint *checkpoint) {
     size_t slot_bytes = 0;
     size_t slots = measure_slots(checkpoint, &slot_bytes);
-    return malloc(slots * slot_bytes + 1);
+    return malloc(BATCH_PIECES * sizeof(piece) + slots * slot_bytes);
 }
 
 static char *slot(const transfer *self, int64_t number) {
-    return self->staging + (size_t)number * self->slot_bytes;
+    return (char *)(self->batch + BATCH_PIECES) + (size_t)number * self->slot_bytes;
 }
 
 static void run_pieces(const void *context, int64_t first, int64_t end) {
@@ -72,7 +74,7 @@ static void run_pieces(const void *context, int64_t first, int64_t end) {
     for (int64_t i = first; i < end; i++) {
         piece *p = &self->batch[i];
         char *data = self->is_staged ? slot(self, i) : p->memory;
-        if (self->pass == O8_PASS_VERIFY) data = slot(self, first); /* one stays in cache */
+        if (self->pass == O8_PASS_VERIFY) data = slot(self, first / GRAIN); /* stays in cache */
         p->error = o8_move_bytes(checkpoint->file, data, p->bytes,
                                  checkpoint->data_start + p->offset, self->pass == O8_PASS_WRITE);
         if (p->error) continue;
@@ -102,7 +104,7 @@ static o8_status run_batch(transfer *self) {
     for (int i = 0; i < count && self->is_staged && writes; i++)
         O8_TRY(session->backend->copy(session, slot(self, i), self->batch[i].memory,
                                       self->batch[i].bytes));
-    o8_run_loop(&(o8_loop){run_pieces, self, count, 4}, session->device.threads);
+    o8_run_loop(&(o8_loop){run_pieces, self, count, GRAIN}, session->device.threads);
     for (int i = 0; i < count; i++) {
         const piece *p = &self->batch[i];
         if (p->error) return O8_IO_FAILURE(writes ? "write it" : "read it", p->error);
@@ -126,20 +128,18 @@ static o8_status queue_array(transfer *self, const o8_array *array) {
             .bytes = at_most(buffer.bytes - at, PIECE_BYTES),
             .is_last = buffer.bytes - at <= PIECE_BYTES,
         };
-        if (self->count == BATCH_PIECES) O8_TRY(run_batch(self));
+        if (self->count == (self->is_staged ? SLOTS : BATCH_PIECES)) O8_TRY(run_batch(self));
     }
     return O8_OK;
 }
 
 o8_status o8_transfer(const o8_checkpoint *checkpoint, o8_pass pass, o8_session *session,
                       void *staging) {
-    piece batch[BATCH_PIECES];
     transfer self = {.checkpoint = checkpoint,
                      .pass = pass,
                      .session = session,
-                     .is_staged = session->device.kind != O8_CPU,
-                     .staging = staging,
-                     .batch = batch};
+                     .is_staged = session->device.kind != O8_CPU && pass != O8_PASS_VERIFY,
+                     .batch = staging};
     measure_slots(checkpoint, &self.slot_bytes);
     for (size_t i = 0; i < checkpoint->array_count; i++)
         O8_TRY(queue_array(&self, &checkpoint->arrays[i]));
