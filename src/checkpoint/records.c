@@ -40,7 +40,7 @@ o8_key o8_key_of(const o8_record *record, const char *part) {
 static o8_status check_name(const char *name) {
     if (strlen(name) > O8_LONGEST_NAME)
         return O8_REFUSE("the name is over the limit of %d bytes", O8_LONGEST_NAME);
-    json_error_t error;
+    json_error_t error = {0}; /* Jansson sets no code when it runs out of memory here */
     json_t *text = json_pack_ex(&error, 0, "s", name);
     if (!text && json_error_code(&error) == json_error_invalid_utf8)
         return O8_REFUSE("the name is not UTF-8");
