@@ -22,8 +22,15 @@ add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:-Wall;-Wextra;-Wshadow>"
                     "$<$<AND:$<COMPILE_LANGUAGE:C,CXX>,$<BOOL:${O8_WERROR}>>:-Werror>")
 
 include(cmake/library.cmake)
-include(cmake/checkpoint.cmake)
 include(cmake/cuda.cmake)
+
+# The Python package has no use for the rest, and so needs neither Jansson nor xxHash.
+if(SKBUILD AND PROJECT_IS_TOP_LEVEL)
+  include(cmake/wheel.cmake)
+  return()
+endif()
+
+include(cmake/checkpoint.cmake)
 
 if(O8_BUILD_TOOLS)
   add_subdirectory(tools)

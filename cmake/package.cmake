@@ -1,22 +1,9 @@
 # The shared library and the install rules. It comes last, when the static library is complete.
 
-get_target_property(o8_objects optim8 SOURCES)
-get_target_property(o8_libraries optim8 LINK_LIBRARIES)
-
-add_library(optim8_shared SHARED ${o8_objects})
-add_library(optim8::shared ALIAS optim8_shared)
-# Two targets that list one generated file must not both be the first to make it.
-add_dependencies(optim8_shared optim8)
-target_include_directories(optim8_shared INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
-target_link_libraries(optim8_shared PRIVATE ${o8_libraries})
-target_link_options(optim8_shared PRIVATE
-  LINKER:--version-script=${CMAKE_CURRENT_LIST_DIR}/exports.map LINKER:--as-needed)
+include(${CMAKE_CURRENT_LIST_DIR}/shared.cmake)
 set_target_properties(optim8_shared PROPERTIES
-  OUTPUT_NAME optim8
-  EXPORT_NAME shared
   VERSION ${PROJECT_VERSION}
-  SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR}
-  LINK_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/exports.map)
+  SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
 
 if(NOT O8_INSTALL)
   set_target_properties(optim8_shared PROPERTIES EXCLUDE_FROM_ALL ON)

@@ -94,3 +94,26 @@ python_tools() {
     fi
     printf '%s\n' "$venv"
 }
+
+# usable_gpus: prints the architectures of this machine's GPUs as a CMake list, or nothing unless
+# there are both a GPU and nvcc.
+usable_gpus() {
+    local gpus
+    gpus=$(nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null) || return 0
+    if have nvcc; then
+        sort -u <<<"${gpus//./}" | paste -sd ';'
+    else
+        say "There is a GPU, but nvcc is not on PATH: building for the CPU only"
+    fi
+}
+
+# snapshot_repository FOLDER: a git repository of the files as they are now, so that tests need no
+# commit and no checkout.
+snapshot_repository() {
+    mkdir "$1"
+    tar -c -C "$root" --exclude=./build --exclude=.git --exclude='.venv*' . | tar -x -C "$1"
+    local git=(git -C "$1" -c user.name=test -c user.email=test@example.com -c commit.gpgsign=false)
+    quietly "${git[@]}" init --initial-branch=main
+    "${git[@]}" add --all
+    quietly "${git[@]}" commit --message="The files under test"
+}

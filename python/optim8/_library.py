@@ -2,6 +2,7 @@
 their sizes."""
 
 import ctypes
+import sys
 from ctypes import (
     POINTER,
     Structure,
@@ -175,7 +176,16 @@ class Quantized(Structure):
 
 Arrays = c_void_p * MAX_STATES
 
-c = ctypes.CDLL(str(Path(__file__).with_name("liboptim8.so")))
+
+def _load() -> ctypes.CDLL:
+    # An editable install spreads the package over two folders.
+    for folder in sys.modules[__name__.rpartition(".")[0]].__path__:
+        if (path := Path(folder, "liboptim8.so")).exists():
+            return ctypes.CDLL(str(path))
+    raise ImportError("optim8's library has not been built: install the package with pip")
+
+
+c = _load()
 c.o8_version.restype = c.o8_last_error.restype = c_char_p
 c.o8_options_init.restype = c.o8_config_init.restype = None
 c.o8_options_init.argtypes = (POINTER(Options), c_size_t, c_int)

@@ -89,15 +89,8 @@ check_add_subdirectory() {
         -DCMAKE_CUDA_ARCHITECTURES=90-virtual
 }
 
-# From a repository of the files as they are now, so that it needs no commit and no checkout.
 check_fetch_content() {
-    mkdir repository
-    tar -c -C "$root" --exclude=./build --exclude=.git --exclude='.venv*' . | tar -x -C repository
-    local git=(git -C repository -c user.name=test -c user.email=test@example.com
-        -c commit.gpgsign=false)
-    quietly "${git[@]}" init --initial-branch=main
-    "${git[@]}" add --all
-    quietly "${git[@]}" commit --message="The files under test"
+    snapshot_repository repository
     consume FetchContent CXX "file://$work/repository" -DCMAKE_C_FLAGS="$quick" -DO8_CUDA=OFF
 }
 
