@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import warnings
 
 import torch
 
@@ -35,7 +36,15 @@ _PACKED_IN_BETAS = {
 }
 _COUPLED = ("rmsprop", "sgd", "lars", "adagrad")
 # Options that its kernels lack, even where its constructors take them.
-_LACKING = ("amsgrad", "centered", "nesterov", "maximize", "dampening", "lr_decay")
+_LACKING = (
+    "amsgrad",
+    "centered",
+    "nesterov",
+    "maximize",
+    "dampening",
+    "lr_decay",
+    "initial_accumulator_value",
+)
 
 
 def is_state(saved: ParamState) -> bool:
@@ -49,9 +58,19 @@ def is_group(saved: Group, rule: str) -> bool:
     )
 
 
+def _warn_of_other_rule(rule: str) -> None:
+    if rule in ("lamb", "lars"):
+        warnings.warn(
+            f"{rule.upper()} scales each update by its paper's trust ratio, and bitsandbytes only "
+            "caps the update's norm: the state carries over, but the same lr gives other steps",
+            stacklevel=2,
+        )
+
+
 def import_group(saved: Group, rule: str) -> Group:
+    _warn_of_other_rule(rule)
     group = dict(saved)
-    if rule in _PACKED_IN_BETAS:
+    if rule in _PACKED_IN_BETAS and "betas" in group:
         betas = group.pop("betas")
         # The second is stored, but its kernels never apply it: the run goes on as it really was.
         group |= dict(zip(_PACKED_IN_BETAS[rule], (betas[0], 0), strict=False))
@@ -71,6 +90,7 @@ def export_group(group: Group, rule: str) -> Group:
         )
     if rule in ("sgd", "lars") and not group["momentum"]:
         raise ValueError(f"bitsandbytes has no {rule} without momentum")
+    _warn_of_other_rule(rule)
     exported = {"eps": 0.0} | group
     if rule in _PACKED_IN_BETAS:
         exported["betas"] = tuple(group[key] for key in _PACKED_IN_BETAS[rule]) or (0.0, 0.0)
@@ -91,42 +111,73 @@ def _decode(
     return (qmap.to(codes.device)[codes.flatten().int()] * scales).view(codes.shape)
 
 
+def _entry(saved: ParamState, key: str, name: str) -> torch.Tensor:
+    if key not in saved:
+        raise ValueError(f"{name}: the bitsandbytes state lacks {key}")
+    return torch.as_tensor(saved[key])
+
+
+def _by_index(stored: torch.Tensor, name: str) -> torch.Tensor:
+    """The state of a channels_last weight gets its strides. The weight is then made contiguous, and
+    the GPU kernels pair the two by address."""
+    if stored.is_contiguous():
+        return stored
+    if stored.is_cuda:
+        return stored.as_strided((stored.numel(),), (1,)).view(stored.shape)
+    warnings.warn(
+        f"{name}: bitsandbytes orders the state of a non-contiguous weight by device, and it is "
+        "read as the CPU's. Load the state of a GPU run without map_location='cpu'",
+        stacklevel=2,
+    )
+    return stored
+
+
 def _import_arrays(
     saved: ParamState, number: int, names: tuple[str, ...], geometry: Geometry
 ) -> Moments:
-    stored = saved.get(f"state{number}")
+    name, key = geometry.name, f"state{number}"
     shape = tuple(geometry.param.shape) if len(names) == 1 else (len(names), *geometry.param.shape)
-    if not isinstance(stored, torch.Tensor) or stored.shape != shape:
-        raise ValueError(f"{geometry.name}: state{number} should be a tensor of the shape {shape}")
+    stored = _by_index(geometry.with_shape(key, saved.get(key), shape), name)
     arrays = stored.reshape(len(names), *geometry.param.shape)
     if stored.dtype != torch.uint8:
         if f"qmap{number}" in saved:
-            raise ValueError(
-                f"{geometry.name}: the codes of state{number} were cast to {stored.dtype}"
-            )
+            raise ValueError(f"{name}: the codes of {key} were cast to {stored.dtype}")
         return dict(zip(names, arrays, strict=True))
-    # Releases with block_wise=False kept one maximum for the tensor.
-    absmax = saved.get(f"absmax{number}")
-    if absmax is None:
+    qmap = _entry(saved, f"qmap{number}", name)
+    if qmap.shape != (256,):
+        raise ValueError(f"{name}: qmap{number} should have 256 values")
+    if f"max{number}" in saved:  # block_wise=False kept one maximum for the tensor
         absmax = saved[f"max{number}"].expand(math.ceil(stored.numel() / lib.BLOCK_SIZE))
-    pairs = zip(names, arrays, absmax.reshape(len(names), -1), strict=True)
-    return {
-        name: _decode(codes, saved[f"qmap{number}"], scales, geometry.name)
-        for name, codes, scales in pairs
-    }
+    else:
+        absmax = _entry(saved, f"absmax{number}", name)
+    pairs = zip(names, arrays, absmax.flatten().tensor_split(len(names)), strict=True)
+    return {array: _decode(codes, qmap, scales, name) for array, codes, scales in pairs}
 
 
-def _refuse_shards(geometry: Geometry) -> None:
-    if as_dtensor(geometry.param) is not None:
-        raise ValueError(
-            f"{geometry.name} is a DTensor, and bitsandbytes state is only for whole tensors"
-        )
+def _raise_lost_squares(moments: Moments, group: Group) -> None:
+    """Its rounding takes small second moments to zero. Beside a first moment that is not, the next
+    update would explode, so they get the least value that any gradients could have left."""
+    beta1, beta2 = group["betas"][:2]
+    if beta1**2 < beta2:
+        factor = (1 - beta2) * (1 - beta1**2 / beta2) / (1 - beta1) ** 2
+        moments["exp_avg_sq"] = moments["exp_avg_sq"].maximum(factor * moments["exp_avg"].square())
+
+
+def _shrink_lars_momentum(moments: Moments, param: torch.Tensor, group: Group) -> None:
+    """Its buffer sums bare gradients and is capped when applied. Here it is applied as it is, so it
+    is cut down to the largest norm that trust-scaled gradients can add up to."""
+    norm = torch.linalg.vector_norm(param, dtype=torch.promote_types(param.dtype, torch.float32))
+    if (spread := as_dtensor(norm)) is not None:
+        norm = spread.full_tensor()
+    largest = group["trust_coefficient"] * float(norm) / (1 - group["momentum"])
+    buffer = moments["momentum_buffer"]
+    if (found := float(buffer.norm())) > largest:
+        moments["momentum_buffer"] = buffer * (largest / found)
 
 
 def import_state(
     saved: ParamState, geometry: Geometry, group: Group, rule: str
 ) -> tuple[Moments, int]:
-    _refuse_shards(geometry)
     saved = saved | saved.get(_WRAPPED, {})
     if ("state2" in saved) != (len(_ARRAYS[rule]) == 2):
         raise ValueError(f"{geometry.name}: this bitsandbytes state is not that of {rule}")
@@ -134,15 +185,11 @@ def import_state(
     for number, names in enumerate(_ARRAYS[rule], 1):
         moments |= _import_arrays(saved, number, names, geometry)
     if "qmap2" in saved:
-        # Its rounding takes small second moments to zero. Beside a first moment that is not, the
-        # next update would explode, so they get the least value that any gradients could have left.
-        beta1, beta2 = group["betas"][:2]
-        if beta1**2 < beta2:
-            least = (
-                (1 - beta2) * (1 - beta1**2 / beta2) / (1 - beta1) ** 2 * moments["exp_avg"] ** 2
-            )
-            moments["exp_avg_sq"] = torch.maximum(moments["exp_avg_sq"], least)
-    return moments, int(saved["step"])
+        _raise_lost_squares(moments, group)
+    if rule == "lars":
+        _shrink_lars_momentum(moments, geometry.param, group)
+    parts = {name: geometry.part_of(values, name) for name, values in moments.items()}
+    return parts, int(_entry(saved, "step", geometry.name))
 
 
 def _quantized(codes: torch.Tensor, absmax: torch.Tensor, signed: bool) -> lib.Quantized:
@@ -184,7 +231,11 @@ def export_state(
     moments: Moments, step: int, geometry: Geometry, rule: str, as_codes: bool
 ) -> ParamState:
     """In the older, flat layout, which all releases read."""
-    _refuse_shards(geometry)
+    if as_dtensor(geometry.param) is not None:
+        raise ValueError(
+            f"{geometry.name} is a DTensor, and bitsandbytes state is only for whole tensors: "
+            "load a full state dict into an unsharded optimizer, and export that"
+        )
     state: ParamState = {"step": step}
     for number, names in enumerate(_ARRAYS[rule], 1):
         arrays = [

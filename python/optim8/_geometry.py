@@ -25,6 +25,20 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
+def spread_like(model: torch.Tensor, part: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+    """`part` as this rank's share of a tensor that is placed like `model`."""
+    like = as_dtensor(model)
+    if like is None:
+        return part
+    from torch.distributed.tensor import DTensor
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+    # from_local() would move it to the mesh's device, away from weights that FSDP offloads.
+    meta = TensorMeta(torch.Size(shape), torch.empty(shape, device="meta").stride(), part.dtype)
+    spec = DTensorSpec(like.device_mesh, like.placements, tensor_meta=meta)
+    return DTensor(part, spec, requires_grad=False)
+
+
 def _memory_order(weight: torch.Tensor, name: str) -> tuple[int, ...]:
     """The dimensions from outermost to innermost, or as they are if the memory has gaps."""
     natural = tuple(range(weight.dim()))
@@ -42,6 +56,8 @@ def _first_row(param: "DTensor", name: str) -> int | None:
     """None if every rank has the whole tensor."""
     from torch.distributed.tensor import Shard
 
+    if param.device_mesh.get_coordinate() is None:
+        raise ValueError(f"{name} is on a device mesh that this rank is not part of")
     cuts = [(dim, each) for dim, each in enumerate(param.placements) if not each.is_replicate()]
     if not cuts:
         return None
@@ -125,14 +141,36 @@ class Geometry:
             return tensor
         return self.zeros(dtype).copy_(tensor)
 
+    def unsharded(self) -> "Geometry":
+        """Of a stand-in for the whole parameter, whose memory is never touched."""
+        whole = torch.empty(self.param.shape, dtype=self.param.dtype, device="cpu")
+        return Geometry(whole, self.name, self.order)
+
+    def with_shape(self, key: str, value: object, shape: tuple[int, ...]) -> torch.Tensor:
+        """The value, if it is a tensor of that shape over all ranks."""
+        if not isinstance(value, torch.Tensor) or value.shape != shape:
+            found = tuple(value.shape) if isinstance(value, torch.Tensor) else type(value).__name__
+            raise ValueError(f"{self.name}: {key} is {found}, and should have the shape {shape}")
+        return value
+
+    def part_of(self, tensor: torch.Tensor, key: str) -> torch.Tensor:
+        """This rank's rows of a tensor that is whole, or sharded like the parameter."""
+        part, spread, like = local(tensor), as_dtensor(tensor), as_dtensor(self.param)
+        if spread is None or part.shape == tensor.shape:
+            if self.first_row is None or part.dim() == 0:
+                return part
+            return part[self.first_row : self.first_row + len(self.weight)]
+        if like is None or (spread.placements, spread.device_mesh.shape, len(part)) != (
+            like.placements,
+            like.device_mesh.shape,
+            len(self.weight),
+        ):
+            raise ValueError(
+                f"{self.name}: {key} is not sharded like the parameter. "
+                "torch.distributed.checkpoint reshards it"
+            )
+        return part
+
     def spread(self, part: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
         """`part` as this rank's rows of a tensor that is placed like the parameter."""
-        like = as_dtensor(self.param)
-        if like is None:
-            return part
-        from torch.distributed.tensor import DTensor
-
-        stride = torch.empty(shape, device="meta").stride()
-        return DTensor.from_local(
-            part, like.device_mesh, like.placements, shape=torch.Size(shape), stride=stride
-        )
+        return spread_like(self.param, part, shape)

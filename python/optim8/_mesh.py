@@ -33,6 +33,7 @@ class MeshSums:
         self._elsewhere = torch.tensor(
             [[not counts_here(each)] for each in bindings], device=device
         )
+        self._device_type = mesh.device_type
         self._group: dist.ProcessGroup | None
         if mesh.ndim == 1:
             self._group = mesh.get_group()
@@ -42,4 +43,10 @@ class MeshSums:
             self._group = mesh._flatten().get_group()
 
     def reduce(self, sums: torch.Tensor) -> None:
-        dist.all_reduce(sums.view(-1, 2).masked_fill_(self._elsewhere, 0), group=self._group)
+        own = sums.view(-1, 2).masked_fill_(self._elsewhere, 0)
+        if own.device.type == self._device_type:
+            dist.all_reduce(own, group=self._group)
+            return
+        staged = own.to(self._device_type)  # FSDP has offloaded the shards, and NCCL needs a GPU
+        dist.all_reduce(staged, group=self._group)
+        own.copy_(staged)

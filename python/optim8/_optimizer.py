@@ -6,7 +6,7 @@ from typing import Any, ClassVar, overload
 import torch
 from torch.optim.optimizer import ParamsT
 
-from . import _state_dict
+from . import _own_format, _state_dict
 from ._geometry import local
 from ._options import Group, GroupOptions, Options, refuse_unsupported, shared_defaults
 from ._runner import Runner
@@ -47,6 +47,7 @@ class Optimizer(torch.optim.Optimizer):
         except Exception:
             self.param_groups.pop()
             raise
+        self.param_groups[0].setdefault(STEP_STATE_KEY, None)
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -102,7 +103,8 @@ class Optimizer(torch.optim.Optimizer):
         """Tensors and plain values only. As in torch.optim, the tensors are the live ones."""
 
         def complete(_: torch.optim.Optimizer, state_dict: StateDict) -> None:
-            state_dict["state"] = {key: dict(state) for key, state in state_dict["state"].items()}
+            states = state_dict["state"]
+            state_dict["state"] = {key: _own_format.packed(states[key]) for key in states}
             state_dict["param_groups"][0][STEP_STATE_KEY] = self._saved_step_state()
 
         # The user's hooks come after, and see all of it.

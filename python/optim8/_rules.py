@@ -348,6 +348,6 @@ class LARS32bit(LARS):
     _fixed_bits = 32
 
 
-# Hugging Face's Trainer, in all but its latest releases, imports bitsandbytes for any class of this
-# name. Pickle goes by __qualname__, which stays.
+# Hugging Face's Trainer up to release 4.51, and the many trainers copied from it, import
+# bitsandbytes for any class of this name. Pickle goes by __qualname__, which stays.
 Adam8bit.__name__ = "Adam8Bit"

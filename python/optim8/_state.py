@@ -20,8 +20,8 @@ Moments = dict[str, torch.Tensor]  # local, by the library's names for them
 
 FORMAT = 1
 HEADER = ("step", "nonfinite", "ratio_eps_bits")
-_CODES = "_codes"
-_PLAIN = "none"
+CODES = "_codes"
+PLAIN = "none"
 _ARRAY_DTYPES = {1: torch.uint8, 2: torch.int16, 4: torch.float32, 8: torch.float64}
 _RESIDUAL_DTYPES = {1: torch.int8, 2: torch.int16}
 _NOT_ARRAYS = (*HEADER, "scales", "residual", "history", "format", "codec", "order")
@@ -43,12 +43,12 @@ class Layout:
         self.tensor = geometry.describe()
         self.state = state = lib.describe_state(self.tensor, options)
         self.names: list[str] = [name.decode() for name in state.names[: state.count]]
-        self.codec = lib.CODECS[state.codec] if state.bits == 8 and state.count else _PLAIN
+        self.codec = lib.CODECS[state.codec] if state.bits == 8 and state.count else PLAIN
 
         # An empty shard's sizes say nothing, so they are taken from the whole.
         whole = lib.describe_state(geometry.describe(whole=True), options)
         shape, size = tuple(geometry.param.shape), geometry.param.numel()
-        suffix = "" if self.codec == _PLAIN else _CODES
+        suffix = "" if self.codec == PLAIN else CODES
         self.buffers = {
             name + suffix: _Buffer(
                 state.values[i], _ARRAY_DTYPES[whole.values[i].bytes // size], shape
@@ -161,9 +161,7 @@ def check_shape(
     geometry: Geometry, key: str, value: object, shape: tuple[int, ...]
 ) -> torch.Tensor:
     """Returns this rank's part."""
-    if not isinstance(value, torch.Tensor) or value.shape != shape:
-        found = tuple(value.shape) if isinstance(value, torch.Tensor) else type(value).__name__
-        raise ValueError(f"{geometry.name}: {key} is {found}, and should have the shape {shape}")
+    value = geometry.with_shape(key, value, shape)
     spread, like = as_dtensor(value), as_dtensor(geometry.param)
     sharded = key != "history" and geometry.first_row is not None
     if sharded and like is not None and (spread is None or spread.placements != like.placements):
@@ -183,18 +181,18 @@ def check_format(state: ParamState, name: str) -> None:
         )
     if missing:
         raise ValueError(f"{name}: the state lacks {', '.join(sorted(missing))}")
-    if state["codec"] not in (*lib.CODECS, _PLAIN):
+    if state["codec"] not in (*lib.CODECS, PLAIN):
         raise ValueError(f"{name}: the state has the unknown codec {state['codec']!r}")
 
 
 def array_names(state: ParamState) -> set[str]:
-    return {key.removesuffix(_CODES) for key in state if key not in _NOT_ARRAYS}
+    return {key.removesuffix(CODES) for key in state if key not in _NOT_ARRAYS}
 
 
 def moments_of(state: ParamState, geometry: Geometry, rule: str) -> Moments:
     """The values that a state stands for, in whatever way it is stored."""
     names = array_names(state)
-    if state["codec"] == _PLAIN:
+    if state["codec"] == PLAIN:
         return {
             name: check_shape(geometry, name, state[name], tuple(geometry.param.shape))
             for name in names
@@ -239,8 +237,10 @@ def _renamed_for(names: list[str], moments: Moments) -> Moments:
     if "max_exp_avg_sq" in names and "exp_avg_sq" in moments:
         moments.setdefault("max_exp_avg_sq", moments["exp_avg_sq"])
     if "variance" in names and "square_avg" in moments:
-        mean_square = moments["grad_avg"].float().square() if "grad_avg" in moments else 0
-        moments["variance"] = (moments["square_avg"] - mean_square).clamp_min(0)
+        squares = moments["square_avg"]
+        dtype = torch.promote_types(squares.dtype, torch.float32)
+        mean_square = moments["grad_avg"].to(dtype).square() if "grad_avg" in moments else 0
+        moments["variance"] = (squares - mean_square).clamp_min(0)
     if "square_avg" in names and "variance" in moments:
         moments["square_avg"] = uncentered(moments)
     return moments

@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 import torch
 
-from . import _bitsandbytes_format, _torch_format
-from ._geometry import Geometry, local
+from . import _bitsandbytes_format, _own_format, _torch_format
+from ._geometry import Geometry
 from ._options import IMPLEMENTATION_KEYS, STEP_KEYS, STORAGE_KEYS, Group, GroupOptions
 from ._state import Layout, ParamState, array_names, check_format, conformed, moments_of, state_from
 from ._stepper import States, check_step_options, name_of
@@ -14,7 +14,9 @@ from ._stepper import States, check_step_options, name_of
 StateDict = dict[str, Any]
 Target = Literal["torch", "bitsandbytes"]
 
-STEP_STATE_KEY = "step_state"  # in the first group, where torch.distributed.checkpoint keeps it too
+# In the first group. The live group has it too, as None, since torch.distributed.checkpoint takes
+# only the live groups' keys from a flattened state dict.
+STEP_STATE_KEY = "step_state"
 
 # Keys of other optimizers' groups that would change or break this one if they were kept.
 _FOREIGN_KEYS = ("alpha", "t_alpha", "t_beta3", "eps", *IMPLEMENTATION_KEYS)
@@ -42,41 +44,27 @@ def _merged_group(
     current: Group, saved: Group, defaults: Group, rule: str, from_bitsandbytes: bool
 ) -> Group:
     """What was saved wins. Options that another optimizer does not have stay as they are."""
-    if "optim_bits" not in saved:
+    is_foreign = from_bitsandbytes or "optim_bits" not in saved
+    if is_foreign:
         if from_bitsandbytes or _bitsandbytes_format.is_group(saved, rule):
             saved = _bitsandbytes_format.import_group(saved, rule)
-        saved = {
-            key: value
-            for key, value in saved.items()
-            if key in defaults or key not in _FOREIGN_KEYS
-        }
+        saved = {key: saved[key] for key in saved if key in defaults or key not in _FOREIGN_KEYS}
     kept = {key: current[key] for key in defaults}
     return kept | {key: value for key, value in saved.items() if key != STEP_STATE_KEY}
-
-
-def _own_copy(saved: ParamState, current: ParamState) -> ParamState:
-    """A loader that filled the optimizer's own tensors hands them back, and they need no copy."""
-
-    def is_ours(key: str, value: torch.Tensor) -> bool:
-        ours = current.get(key)
-        return isinstance(ours, torch.Tensor) and local(ours).data_ptr() == local(value).data_ptr()
-
-    return {
-        key: value.clone() if isinstance(value, torch.Tensor) and not is_ours(key, value) else value
-        for key, value in saved.items()
-    }
 
 
 def _loaded_state(
     saved: ParamState, current: ParamState, layout: Layout, group: Group, rule: str
 ) -> ParamState:
     geometry = layout.geometry
-    if "format" in saved:
-        check_format(saved, geometry.name)
-        _check_arrays(array_names(saved), rule, geometry.name)
-        return conformed(_own_copy(saved, current), layout, rule)
     if _bitsandbytes_format.is_state(saved):
         moments, step = _bitsandbytes_format.import_state(saved, geometry, group, rule)
+    elif _own_format.is_state(saved):
+        state = _own_format.unpacked(saved)
+        check_format(state, geometry.name)
+        state = _own_format.without_leftovers(state, current, geometry.name)
+        _check_arrays(array_names(state), rule, geometry.name)
+        return conformed(_own_format.placed(state, current, layout, rule), layout, rule)
     else:
         moments, step = _torch_format.import_state(saved, geometry)
     _check_arrays(set(moments), rule, geometry.name)
@@ -98,6 +86,8 @@ def load(
     saved: StateDict, groups: list[Group], states: States, defaults: Group, rule: str
 ) -> tuple[list[Group], States]:
     """The packed groups and the state that an optimizer should have after loading."""
+    if missing := {"state", "param_groups"} - saved.keys():
+        raise ValueError(f"this is no optimizer's state dict: it lacks {sorted(missing)}")
     sizes, saved_sizes = (
         [len(each["params"]) for each in side] for side in (groups, saved["param_groups"])
     )
@@ -110,6 +100,7 @@ def load(
         _merged_group(current, each, defaults, rule, from_bitsandbytes)
         for current, each in zip(groups, saved["param_groups"], strict=True)
     ]
+    merged[0][STEP_STATE_KEY] = None
     options = [GroupOptions(rule, group) for group in merged]
     for each, group in zip(options, merged, strict=True):
         each.validate(group["lr"])
@@ -131,23 +122,26 @@ def export(
     if target not in ("torch", "bitsandbytes"):
         raise ValueError(f"target={target!r} is not 'torch' or 'bitsandbytes'")
     ours = (*STORAGE_KEYS, *STEP_KEYS, STEP_STATE_KEY)
+    export_group = (_torch_format if target == "torch" else _bitsandbytes_format).export_group
     exported_groups = [
-        {key: value for key, value in group.items() if key not in ours} for group in packed
+        export_group({key: group[key] for key in group if key not in ours}, rule)
+        for group in packed
     ]
-    if target == "bitsandbytes":
-        exported_groups = [
-            _bitsandbytes_format.export_group(group, rule) for group in exported_groups
-        ]
 
+    # torch's Adagrad makes its state up front, and expects to find it.
+    needs_fresh = (rule, target) == ("adagrad", "torch")
     exported = {}
     for group_index, key, param, name in _each_param(groups, packed):
         group, state = groups[group_index], states.get(param)
-        # torch's Adagrad makes its state up front, and expects to find it.
-        if not state and not (rule == "adagrad" and target == "torch" and param.numel()):
+        if not (needs_fresh or (state and state["step"])):
             continue
         geometry = Geometry.of(param, name)
+        if not state:
+            fresh = {"sum": geometry.zeros(param.dtype)}
+            exported[key] = _torch_format.export_state(fresh, 0, geometry, group)
+            continue
         layout = Layout(geometry, GroupOptions(rule, group).options)
-        state = conformed(dict(state or {}), layout, rule)
+        state = conformed(dict(state), layout, rule)
         moments, step = moments_of(state, geometry, rule), int(state["step"])
         if target == "torch":
             exported[key] = _torch_format.export_state(moments, step, geometry, group)

@@ -4,18 +4,28 @@ import torch
 
 from ._geometry import Geometry
 from ._options import Group
-from ._state import Moments, ParamState, check_shape, uncentered
+from ._state import Moments, ParamState, uncentered
+
+_ALWAYS_COUPLED = ("rmsprop", "sgd", "adagrad")
 
 
 def import_state(saved: ParamState, geometry: Geometry) -> tuple[Moments, int]:
     shape = tuple(geometry.param.shape)
     moments = {
-        key: check_shape(geometry, key, value, shape)
+        key: geometry.part_of(geometry.with_shape(key, value, shape), key)
         for key, value in saved.items()
         if key != "step" and value is not None
     }
-    # SGD and Lion keep no count. What matters is that a first step has been taken.
+    if "step" not in saved and "exp_avg_sq" in moments:
+        raise ValueError(f"{geometry.name}: the state lacks step, which corrects its bias")
+    # SGD keeps no count. What matters is that a first step has been taken.
     return moments, int(saved.get("step", bool(moments)))
+
+
+def export_group(group: Group, rule: str) -> Group:
+    if rule in _ALWAYS_COUPLED and group["decoupled_weight_decay"] and group["weight_decay"]:
+        raise ValueError(f"torch.optim has no decoupled_weight_decay for {rule}")
+    return group
 
 
 def export_state(moments: Moments, step: int, geometry: Geometry, group: Group) -> ParamState:
