@@ -13,13 +13,14 @@ static const o8_range growth = {1 + DBL_EPSILON, FLT_MAX, "more than 1, and fini
 static const o8_range backoff = {FLT_MIN, 1 - DBL_EPSILON / 2, "more than 0, and less than 1",
                                  NULL};
 
+/* These are also what a checkpoint holds, so zero_grad, which is the calling loop's affair, is
+ * absent. */
 enum { HAS_DYNAMIC_SCALE = 1 };
 #define FIELD(member, range, needs) O8_FIELD(o8_config, member, range, needs)
 static const o8_field fields[] = {
     FIELD(seed, o8_any, 0),
     FIELD(max_grad_norm, o8_amount, 0),
     FIELD(skip_nonfinite, o8_flag, 0),
-    FIELD(zero_grad, o8_flag, 0),
     FIELD(loss_scale, o8_positive, 0),
     FIELD(dynamic_loss_scale, o8_flag, 0),
     FIELD(growth_factor, growth, HAS_DYNAMIC_SCALE),

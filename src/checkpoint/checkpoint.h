@@ -15,7 +15,7 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "state is saved as it 
 enum {
     O8_FORMAT_VERSION = 1,
     O8_MOST_HEADER_BYTES = 100000000, /* also the limit of the safetensors library */
-    O8_MOST_SAVED_TENSORS = 1 << 18,
+    O8_MOST_SAVED_TENSORS = 100000,   /* as many as usually fit in such a header */
     O8_LONGEST_NAME = 1024
 };
 

@@ -96,6 +96,7 @@ static void adopt(loader *self) {
     o8_config own = optimizer->config, *config = &optimizer->config;
     *config = self->saved->config;
     config->device = own.device;
+    config->zero_grad = own.zero_grad;
     config->grad_scale_pointer = own.grad_scale_pointer;
     config->skip_pointer = own.skip_pointer;
     config->all_reduce = own.all_reduce;

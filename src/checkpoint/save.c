@@ -2,6 +2,7 @@
 #include "src/checkpoint/replace.h"
 #include "src/checkpoint/transfer.h"
 
+#include <float.h>
 #include <stdlib.h>
 
 typedef struct saver {
@@ -22,6 +23,19 @@ static o8_status fetch_counts(o8_session *session, o8_checkpoint *checkpoint,
     return O8_OK;
 }
 
+/* A pointer cannot be saved, and the lr beside it was never used, so its value is saved as the lr.
+ */
+static o8_status fetch_rates(o8_session *session, o8_checkpoint *checkpoint) {
+    for (size_t i = 0; i < checkpoint->group_count; i++) {
+        o8_options *group = &checkpoint->groups[i];
+        float lr = 0;
+        if (!group->lr_pointer) continue;
+        O8_TRY(session->backend->copy(session, &lr, group->lr_pointer, sizeof lr));
+        if (lr >= 0 && lr <= FLT_MAX) group->lr = lr;
+    }
+    return O8_OK;
+}
+
 static o8_status write_file(void *context, int file) {
     saver *self = context;
     o8_checkpoint *checkpoint = &self->checkpoint;
@@ -36,6 +50,7 @@ static o8_status write_file(void *context, int file) {
 static o8_status save(saver *self, const o8_optimizer *optimizer, const char *path) {
     O8_TRY(o8_records_of(&self->checkpoint, optimizer));
     O8_TRY(fetch_counts(&self->session, &self->checkpoint, optimizer->step_state));
+    O8_TRY(fetch_rates(&self->session, &self->checkpoint));
     O8_TRY(o8_encode_header(&self->checkpoint, &self->header));
     self->staging = o8_new_staging(&self->checkpoint);
     return self->staging ? o8_replace_file(path, write_file, self) : O8_NO_MEMORY;

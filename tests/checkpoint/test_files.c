@@ -31,13 +31,8 @@ static o8_status save(const rig *r, const char *path) {
     return o8_optimizer_save(r->handle, path, NULL);
 }
 
-/* On one thread, since OpenMP does not survive a fork. */
-static rig *forkable_rig(int steps) {
-    rig *r = flat_rig(plain_adamw(), 1 << 19, steps);
-    r->config.device.threads = 1;
-    rig_prepare(r);
-    return r;
-}
+/* Large enough to have used threads, which the child will not have. */
+static rig *forkable_rig(int steps) { return flat_rig(plain_adamw(), 1 << 19, steps); }
 
 /* Saves the two rigs in turn until it is killed, with the number of the save as their seed. */
 static _Noreturn void save_for_ever(rig *const rigs[2], const char *path, atomic_long *completed) {

@@ -243,6 +243,7 @@ START_TEST(the_process_keeps_what_is_its_own) {
     to->config.all_reduce = reduce_nothing;
     to->config.all_reduce_context = to;
     to->config.device.threads = testing_cuda() ? 0 : 3;
+    to->config.zero_grad = true;
     o8_config own = to->config;
     const slot *b = add_named(to, "b", pointed, shaped(O8_F32, 1, 4));
     const slot *a = add_named(to, "a", plain_adamw(), shaped(O8_F32, 1, 4));
@@ -251,9 +252,11 @@ START_TEST(the_process_keeps_what_is_its_own) {
     REQUIRE_TRUE(to->config.grad_scale_pointer == own.grad_scale_pointer);
     REQUIRE_TRUE(to->config.all_reduce == reduce_nothing && to->config.all_reduce_context == to);
     REQUIRE_TRUE(!to->config.skip_pointer && to->config.device.threads == own.device.threads);
+    REQUIRE_TRUE(to->config.zero_grad);
     REQUIRE_EQUAL(o8_optimizer_group_count(to->handle), 3);
     REQUIRE_EQUAL(o8_optimizer_options(to->handle, 1)->rule, O8_LION);
     REQUIRE_TRUE(!o8_optimizer_options(to->handle, 2)->lr_pointer);
+    REQUIRE_EQUAL(o8_optimizer_options(to->handle, 2)->lr, 0.5);
     array_fill(a->grad, 1);
     array_fill(b->grad, 1);
     REQUIRE_OK(rig_launch(to));
@@ -309,6 +312,29 @@ START_TEST(takes_odd_tensors) {
     REQUIRE_MATCHES(to, take_snapshot(from, STATE));
     REQUIRE_EQUAL(slot_header(to->slots[0]).step, 3);
     REQUIRE_EQUAL(slot_header(to->slots[4]).step, 0);
+}
+END_TEST
+
+static rig *half_of_a_matrix(int rank) {
+    rig *r = rig_new(HANDLE);
+    o8_tensor shard = shaped(O8_BF16, 32, 256);
+    shard.global_rows = 64;
+    shard.first_row = (int64_t)rank * 32;
+    rig_add(r, plain_adamw(), shard);
+    return r;
+}
+
+START_TEST(each_rank_resumes_its_own_shard) {
+    rig *straight = half_of_a_matrix(_i), *resumed = half_of_a_matrix(_i);
+    rig_run_noisy(straight, &(rng){20 + _i}, 1, 5);
+    const char *path = saved(straight);
+    load(resumed, path, false);
+    restore_snapshot(resumed, take_snapshot(straight, WEIGHTS));
+    run_as_loaded(straight, (rng){30 + _i}, 5);
+    run_as_loaded(resumed, (rng){30 + _i}, 5);
+    REQUIRE_MATCHES(resumed, take_snapshot(straight, EVERYTHING));
+    const rig *other_rank = half_of_a_matrix(1 - _i);
+    REQUIRE_NOT_LOADED(other_rank, path, O8_CHECKPOINT_MISMATCH, "first_row");
 }
 END_TEST
 
@@ -372,6 +398,7 @@ SUITE(load) {
     add_test(suite, the_process_keeps_what_is_its_own, 1, QUICK);
     add_test(suite, state_stays_in_place, 3, QUICK);
     add_test(suite, an_idle_history_is_kept, 1, QUICK);
+    add_test(suite, each_rank_resumes_its_own_shard, 2, QUICK);
     add_test(suite, takes_odd_tensors, 1, QUICK);
     add_test(suite, takes_a_handle_without_tensors, 1, QUICK);
 #ifdef O8_HAVE_CUDA

@@ -84,7 +84,7 @@ static const struct {
 } edits[] = {
     {"\"version\":\"1\"", "\"version\":\"2\"", {"format version is 2", "newer"}},
     {"\"version\":\"1\"", "\"version\":\"0\"", {"no format version"}},
-    {"\"tensor_count\":\"3\"", "\"tensor_count\":\"262145\",]", {"262145", "limit of 262144"}},
+    {"\"tensor_count\":\"3\"", "\"tensor_count\":\"100001\",]", {"100001", "limit of 100000"}},
     {"\"tensor_count\":\"3\"", "\"tensor_count\":\"2\"", {"2 tensors"}},
     {"\"tensor_count\":\"3\"", "\"tensor_count\":\"-3\"", {"no tensor_count"}},
     {"\"manifest\"", "\"more\":\"\",\"manifest\"", {"unknown field"}},
@@ -99,7 +99,7 @@ static const struct {
     {"'seed':'0'", "'seed':'18446744073709551616'", {"config", "seed"}},
     {"'seed':'0'", "'seed':'-1'", {"config", "seed"}},
     {"'max_grad_norm':0.0", "'max_grad_norm':-1", {"max_grad_norm"}},
-    {"'zero_grad':false", "'zero_grad':0", {"zero_grad"}},
+    {"'skip_nonfinite':false", "'skip_nonfinite':0", {"skip_nonfinite"}},
     {"'loss_scale':1.0", "'loss_scale':0.0", {"step_state.loss_scale"}},
     {"'loss_scale':1.0", "'loss_scale':1e300", {"step_state", "loss_scale"}},
     {"'skipped_steps':0", "'skipped_steps':-1", {"skipped_steps"}},

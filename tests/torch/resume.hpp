@@ -127,6 +127,11 @@ START_TEST(training_moves_from_torch_and_back) {
     ck_assert_double_eq_tol(average(weight), -0.030, 3e-4);
     second.options().maximize(true);
     ASSERT_REFUSED("maximize", second.to_torch());
+    second.options().maximize(false).percentile_clipping(5);
+    ASSERT_REFUSED("clipping", second.to_torch());
+    const float rate = 0.5;
+    second.options().lr_pointer(&rate);
+    ASSERT_REFUSED("lr_pointer", second.options().set_lr(0));
 }
 END_TEST
 

@@ -112,9 +112,10 @@ class Engine : public torch::optim::Optimizer {
 
     std::vector<o8_options> all_options() const {
         if (param_groups_.size() > known_groups_)
-            TORCH_WARN("optim8: torch::optim::Optimizer::add_param_group() is not virtual, and "
-                       "replaces the options that LibTorch does not know by the defaults. Call it "
-                       "on optim8's class to keep them.");
+            TORCH_WARN(
+                "optim8: torch::optim::Optimizer::add_param_group() is not virtual, and "
+                "keeps only the fields of LibTorch's own options for the rule: none, not even lr, "
+                "if LibTorch lacks the rule. Call it on optim8's class to keep them all.");
         known_groups_ = param_groups_.size();
         std::vector<o8_options> options;
         options.reserve(param_groups_.size());
@@ -160,6 +161,11 @@ class Engine : public torch::optim::Optimizer {
             if (const ParamState *state = state_of(member.weight))
                 taken.groups[member.place.group].states[member.place.index] = *state;
         fit_states(taken);
+        for (Snapshot::Group &group : taken.groups) // the lr beside a pointer was never used
+            if (auto *rate = const_cast<float *>(group.options.lr_pointer))
+                group.options.lr =
+                    at::from_blob(rate, {}, at::TensorOptions(at::kFloat).device(home()))
+                        .item<double>();
         return taken;
     }
 

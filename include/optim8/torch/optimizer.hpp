@@ -90,11 +90,16 @@ template <o8_rule Rule> class Optimizer : public detail::Engine {
         const torch::NoGradGuard no_grad;
         const detail::Snapshot taken = snapshot();
         const o8_options plain = o8_default_options(Rule);
+        const o8_config &step = taken.config;
+        bool fits = !(step.max_grad_norm > 0 || step.loss_scale > 0 || step.dynamic_loss_scale ||
+                      step.skip_nonfinite || step.zero_grad);
         for (const auto &group : taken.groups)
-            TORCH_CHECK(!group.options.maximize &&
-                            group.options.decoupled_weight_decay == plain.decoupled_weight_decay,
-                        "optim8: LibTorch's ", o8_rule_name(Rule),
-                        " has no maximize or decoupled_weight_decay");
+            fits = fits && !group.options.maximize && !group.options.lr_pointer &&
+                   group.options.percentile_clipping == plain.percentile_clipping &&
+                   group.options.decoupled_weight_decay == plain.decoupled_weight_decay;
+        TORCH_CHECK(fits, "optim8: LibTorch's ", o8_rule_name(Rule),
+                    " has no maximize, decoupled_weight_decay, lr_pointer, "
+                    "clipping, loss scaling, skip_nonfinite or zero_grad: turn them off first");
         typename P::Optimizer theirs = empty_peer();
         for (const auto &[weight, place, id] : members()) {
             const auto &ours = taken.groups[place.group].states[place.index];

@@ -40,18 +40,20 @@ template <class Visit> void each_option(Visit visit) {
     visit("rounding", &o8_options::rounding);
 }
 
-// Likewise, without the device, the pointers and the callback.
+// Likewise, without what is the process's: the device, zero_grad, the pointers and the callback.
 template <class Visit> void each_setting(Visit visit) {
     visit("seed", &o8_config::seed);
     visit("max_grad_norm", &o8_config::max_grad_norm);
     visit("skip_nonfinite", &o8_config::skip_nonfinite);
-    visit("zero_grad", &o8_config::zero_grad);
     visit("loss_scale", &o8_config::loss_scale);
     visit("dynamic_loss_scale", &o8_config::dynamic_loss_scale);
     visit("growth_factor", &o8_config::growth_factor);
     visit("backoff_factor", &o8_config::backoff_factor);
     visit("growth_interval", &o8_config::growth_interval);
 }
+
+static_assert(sizeof(o8_options) == 200 && sizeof(o8_config) == 120,
+              "a field that is new must be listed above, or it will not be saved");
 
 template <o8_rule Rule> class TorchStorage : public Peer<Rule>::Options {
   public:
@@ -89,7 +91,10 @@ template <o8_rule Rule> class TorchStorage : public Peer<Rule>::Options {
     }
 
     double get_lr() const override { return raw().lr; }
-    void set_lr(double lr) override { store(&o8_options::lr, lr); }
+    void set_lr(double lr) override {
+        TORCH_CHECK(!own_.lr_pointer, "optim8: lr has no effect on a group that has an lr_pointer");
+        store(&o8_options::lr, lr);
+    }
 
   protected:
     template <class T> void store(T o8_options::*field, T value) {
