@@ -42,12 +42,6 @@ template <> struct DtypeOf<Float16> : std::integral_constant<o8_dtype, O8_F16> {
 // A weight and its gradient, whose memory stays the caller's. The dtypes follow from the pointers.
 class Tensor {
   public:
-    // Without a gradient until set_grad() gives one, of the weight's type.
-    template <class Weight>
-    Tensor(std::string name, Weight *weight, std::nullptr_t /*grad*/, int64_t rows,
-           int64_t row_length)
-        : Tensor(std::move(name), weight, static_cast<Weight *>(nullptr), rows, row_length) {}
-
     template <class Weight, class Grad>
     Tensor(std::string name, Weight *weight, Grad *grad, int64_t rows, int64_t row_length)
         : name_(std::move(name)),
