@@ -121,7 +121,9 @@ class Geometry:
         return tensor
 
     def is_in_order(self, tensor: torch.Tensor) -> bool:
-        return tensor.permute(self.order).is_contiguous()
+        """And aligned, which a weight that is mapped from a safetensors file may not be."""
+        is_aligned = tensor.data_ptr() % tensor.itemsize == 0
+        return is_aligned and tensor.permute(self.order).is_contiguous()
 
     def zeros(self, dtype: torch.dtype) -> torch.Tensor:
         """One element for each of the local weight's, in this order."""

@@ -11,6 +11,7 @@ import tokenizers
 import torch
 import transformers
 from shards import assert_same, weights_of
+from support import train
 
 import optim8
 
@@ -70,6 +71,15 @@ def test_an_unusable_text_gets_a_message(text, message, model_folder, tmp_path):
     args = EXAMPLE["parse_arguments"]([f"--model={model_folder}", f"--text={tmp_path / 'text'}"])
     with pytest.raises(SystemExit, match=message):
         EXAMPLE["finetune"](args, tmp_path)
+
+
+def test_a_weight_that_is_mapped_at_an_odd_address_is_stepped():
+    """As those of distilgpt2 are, whose file does not pad its header."""
+    mapped = torch.frombuffer(bytearray(1 + 4 * 4096), dtype=torch.float32, offset=1)
+    assert mapped.data_ptr() % 4
+    params = [torch.nn.Parameter(mapped)], [torch.nn.Parameter(mapped.clone())]
+    assert_same(*(train(optim8.AdamW8bit(each), 3) for each in params))
+    assert mapped.any()
 
 
 def test_adam8bit_avoids_the_name_that_older_trainers_look_for():
