@@ -5,6 +5,15 @@ set_target_properties(optim8_shared PROPERTIES
   VERSION ${PROJECT_VERSION}
   SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
 
+# What the static library passes on. Given a path to libgomp, CMake would warn that LibTorch's copy
+# hides it, which is just what makes the two share one runtime.
+set(o8_in_build ${o8_libraries})
+if("gomp" IN_LIST OpenMP_C_LIB_NAMES)
+  list(TRANSFORM o8_in_build REPLACE OpenMP::OpenMP_C gomp)
+endif()
+list(TRANSFORM o8_in_build REPLACE ".+" "$<BUILD_INTERFACE:$<LINK_ONLY:\\0>>")
+set_property(TARGET optim8 PROPERTY INTERFACE_LINK_LIBRARIES ${o8_in_build})
+
 if(NOT O8_INSTALL)
   set_target_properties(optim8_shared PROPERTIES EXCLUDE_FROM_ALL ON)
   return()
@@ -29,9 +38,8 @@ list(TRANSFORM o8_link_flags PREPEND -L)
 list(TRANSFORM o8_link_names PREPEND -l)
 list(APPEND o8_link_flags ${o8_link_names})
 
-list(TRANSFORM o8_libraries REPLACE ".+" "$<BUILD_INTERFACE:$<LINK_ONLY:\\0>>" OUTPUT_VARIABLE o8_in_build)
 list(TRANSFORM o8_link_flags REPLACE ".+" "$<INSTALL_INTERFACE:\\0>" OUTPUT_VARIABLE o8_installed)
-set_property(TARGET optim8 PROPERTY INTERFACE_LINK_LIBRARIES ${o8_in_build} ${o8_installed})
+set_property(TARGET optim8 APPEND PROPERTY INTERFACE_LINK_LIBRARIES ${o8_installed})
 
 set(o8_config_folder ${CMAKE_INSTALL_LIBDIR}/cmake/optim8)
 install(TARGETS optim8 optim8_shared EXPORT optim8 INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})

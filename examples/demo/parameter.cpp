@@ -17,7 +17,7 @@ Parameter::Parameter(std::string label, int row_count, int column_count, o8_dtyp
     load_value();
 }
 
-optim8::Tensor Parameter::tensor() {
+optim8::TensorView Parameter::tensor() {
     const auto bf16 = [](uint16_t *bits) { return reinterpret_cast<optim8::BFloat16 *>(bits); };
     const auto f16 = [](uint16_t *bits) { return reinterpret_cast<optim8::Float16 *>(bits); };
     if (dtype == O8_BF16) return {name, bf16(value16.data()), grad.data(), rows, columns};

@@ -15,7 +15,7 @@ class Parameter {
               std::mt19937_64 &random);
 
     // What the optimizer steps. bf16 weights come with fp32 gradients, fp16 weights with fp16.
-    optim8::Tensor tensor();
+    optim8::TensorView tensor();
     void store_grad(); // before a step
     void load_value(); // after a step
 

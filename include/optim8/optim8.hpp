@@ -40,10 +40,10 @@ template <> struct DtypeOf<BFloat16> : std::integral_constant<o8_dtype, O8_BF16>
 template <> struct DtypeOf<Float16> : std::integral_constant<o8_dtype, O8_F16> {};
 
 // A weight and its gradient, whose memory stays the caller's. The dtypes follow from the pointers.
-class Tensor {
+class TensorView {
   public:
     template <class Weight, class Grad>
-    Tensor(std::string name, Weight *weight, Grad *grad, int64_t rows, int64_t row_length)
+    TensorView(std::string name, Weight *weight, Grad *grad, int64_t rows, int64_t row_length)
         : name_(std::move(name)),
           tensor_(o8_make_tensor(nullptr, weight, grad, DtypeOf<Weight>::value, rows, row_length)) {
         static_assert(std::is_same_v<Weight, double> == std::is_same_v<Grad, double>,
@@ -58,22 +58,22 @@ class Tensor {
         : Tensor(std::move(name), weight, static_cast<Weight *>(nullptr), rows, row_length) {}
 
     template <class Weight, class Grad>
-    Tensor(std::string name, Weight *weight, Grad *grad, int64_t size)
-        : Tensor(std::move(name), weight, grad, 1, size) {}
+    TensorView(std::string name, Weight *weight, Grad *grad, int64_t size)
+        : TensorView(std::move(name), weight, grad, 1, size) {}
 
-    Tensor &master(float *weights) {
+    TensorView &master(float *weights) {
         tensor_.master = weights;
         return *this;
     }
-    Tensor &state_bits(int bits) {
+    TensorView &state_bits(int bits) {
         tensor_.state_bits = bits;
         return *this;
     }
-    Tensor &id(uint64_t key) {
+    TensorView &id(uint64_t key) {
         tensor_.id = key;
         return *this;
     }
-    Tensor &shard(int64_t first_row, int64_t global_rows) {
+    TensorView &shard(int64_t first_row, int64_t global_rows) {
         tensor_.first_row = first_row;
         tensor_.global_rows = global_rows;
         return *this;
@@ -110,7 +110,7 @@ class Optimizer {
         check(o8_optimizer_add_group(get(), &options, &group));
         return group;
     }
-    size_t add(const Tensor &tensor, size_t group = 0) {
+    size_t add(const TensorView &tensor, size_t group = 0) {
         const o8_tensor raw = tensor.raw();
         size_t index = 0;
         check(o8_optimizer_add_tensor(get(), group, &raw, &index));

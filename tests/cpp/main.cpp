@@ -16,7 +16,9 @@ static_assert(std::is_nothrow_move_assignable_v<Optimizer>);
 
 struct Weights {
     std::vector<float> value = std::vector<float>(4096), grad = std::vector<float>(4096, 1);
-    Tensor tensor(const std::string &name = "w") { return {name, value.data(), grad.data(), 4096}; }
+    TensorView tensor(const std::string &name = "w") {
+        return {name, value.data(), grad.data(), 4096};
+    }
 };
 
 static void assert_throws(o8_status status, const char *words, const std::function<void()> &call) {
@@ -143,7 +145,7 @@ START_TEST(pointers_decide_the_dtypes) {
     std::vector<BFloat16> weight(512);
     std::vector<float> grad(512, 1), master(512);
     Optimizer optimizer(AdamOptions(1).rounding(O8_ROUND_MASTER));
-    Tensor tensor("shard", weight.data(), grad.data(), 2, 256);
+    TensorView tensor("shard", weight.data(), grad.data(), 2, 256);
     optimizer.add(tensor.master(master.data()).state_bits(8).id(9).shard(2, 6));
     optimizer.step();
     ck_assert(weight[511] == BFloat16{0xbf80} && master[511] < -0.99F);
@@ -153,8 +155,8 @@ START_TEST(pointers_decide_the_dtypes) {
 
     Float16 half{};
     double wide = 0;
-    ck_assert(Tensor("", &half, weight.data(), 1).raw().dtype == O8_F16);
-    ck_assert(Tensor("", &wide, &wide, 1).raw().grad_dtype == O8_F64);
+    ck_assert(TensorView("", &half, weight.data(), 1).raw().dtype == O8_F16);
+    ck_assert(TensorView("", &wide, &wide, 1).raw().grad_dtype == O8_F64);
     assert_throws(O8_INVALID_ARGUMENT, "dtype", [&] { optimizer.set_grad(0, &half); });
     assert_throws(O8_INVALID_ARGUMENT, "dtype", [&] { optimizer.set_weight(0, grad.data()); });
 }

@@ -118,6 +118,16 @@ START_TEST(many_tensors_with_new_gradients_each_step) {
 }
 END_TEST
 
+START_TEST(a_tensor_of_over_2_to_the_31_elements) {
+    const int64_t middle = int64_t(1) << 31;
+    const Tensor weight = zeros({middle + 257}, at::kBFloat16);
+    ours::Adam optimizer({weight});
+    push(optimizer, {weight}, 1);
+    for (const int64_t first : {int64_t(0), middle - 257, middle})
+        ck_assert_double_eq_tol(average(weight.detach().narrow(0, first, 257)), -1e-3, 1e-5);
+}
+END_TEST
+
 inline TCase *layout_tests() {
     TCase *tests = tcase_create("layouts");
     tcase_add_loop_test(tests, views_at_any_offset_get_the_bits_of_a_copy, 0, 8);
@@ -127,5 +137,6 @@ inline TCase *layout_tests() {
     tcase_add_test(tests, lazy_gradients_are_read_as_their_values);
     tcase_add_test(tests, overlapping_weights_are_refused_before_any_write);
     tcase_add_test(tests, many_tensors_with_new_gradients_each_step);
+    if (std::getenv("O8_TEST_HUGE")) tcase_add_test(tests, a_tensor_of_over_2_to_the_31_elements);
     return tests;
 }

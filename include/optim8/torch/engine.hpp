@@ -111,11 +111,12 @@ class Engine : public torch::optim::Optimizer {
     }
 
     std::vector<o8_options> all_options() const {
-        if (param_groups_.size() > known_groups_)
+        if (param_groups_.size() > known_groups_) {
             TORCH_WARN(
                 "optim8: torch::optim::Optimizer::add_param_group() is not virtual, and "
                 "keeps only the fields of LibTorch's own options for the rule: none, not even lr, "
                 "if LibTorch lacks the rule. Call it on optim8's class to keep them all.");
+        }
         known_groups_ = param_groups_.size();
         std::vector<o8_options> options;
         options.reserve(param_groups_.size());

@@ -93,9 +93,9 @@ class Record {
         const auto add = [&](const auto &dictionary) {
             for (const auto &entry : dictionary) {
                 const std::string &key = entry.key();
-                const auto value = entry.value();
+                const auto &value = entry.value();
                 sums.push_back(crc(key.data(), key.size()));
-                if constexpr (std::is_arithmetic_v<decltype(value)>)
+                if constexpr (std::is_arithmetic_v<std::decay_t<decltype(value)>>)
                     sums.push_back(crc(&value, sizeof value));
                 else
                     add_sums(sums, value);
