@@ -1,7 +1,7 @@
 // Tests of <optim8/optim8.hpp>. The C suites cover what the calls do.
 #include <optim8/optim8.hpp>
 
-#include <check.h>
+#include "../support/run_cases.hpp"
 
 #include <cstdio>
 #include <cstring>
@@ -212,12 +212,5 @@ int main() {
                               errors_carry_status_and_message, a_move_hands_the_state_over,
                               save_and_load_resume_or_convert})
         tcase_add_test(tests, test);
-    tcase_set_timeout(tests, 60);
-    Suite *suite = suite_create("cpp");
-    suite_add_tcase(suite, tests);
-    SRunner *runner = srunner_create(suite);
-    srunner_run_all(runner, CK_ENV);
-    const int failed = srunner_ntests_failed(runner);
-    srunner_free(runner);
-    return failed != 0;
+    return run_cases("cpp", 60, {tests});
 }

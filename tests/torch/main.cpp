@@ -6,6 +6,8 @@
 #include "resume.hpp"
 #include "rules.hpp"
 
+#include "../support/run_cases.hpp"
+
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -26,17 +28,8 @@ int main(int argc, char **argv) {
         return 77;
     }
     device = on_cuda ? at::kCUDA : at::kCPU;
-    Suite *suite = suite_create("torch");
-    for (TCase *tests : {rule_tests(), group_tests(), layout_tests(), resume_tests(),
-                         on_cuda ? cuda_tests() : cpu_tests()}) {
-        tcase_add_checked_fixture(
-            tests, [] { torch::manual_seed(1); }, nullptr);
-        tcase_set_timeout(tests, 300);
-        suite_add_tcase(suite, tests);
-    }
-    SRunner *runner = srunner_create(suite);
-    srunner_run_all(runner, CK_ENV);
-    const int failed = srunner_ntests_failed(runner);
-    srunner_free(runner);
-    return failed != 0;
+    TCase *of_device = on_cuda ? cuda_tests() : cpu_tests();
+    return run_cases("torch", 300,
+                     {rule_tests(), group_tests(), layout_tests(), resume_tests(), of_device},
+                     [] { torch::manual_seed(1); });
 }
