@@ -53,9 +53,9 @@ class TensorView {
 
     // Without a gradient until set_grad() gives one, of the weight's type.
     template <class Weight>
-    Tensor(std::string name, Weight *weight, std::nullptr_t /*grad*/, int64_t rows,
-           int64_t row_length)
-        : Tensor(std::move(name), weight, static_cast<Weight *>(nullptr), rows, row_length) {}
+    TensorView(std::string name, Weight *weight, std::nullptr_t /*grad*/, int64_t rows,
+               int64_t row_length)
+        : TensorView(std::move(name), weight, static_cast<Weight *>(nullptr), rows, row_length) {}
 
     template <class Weight, class Grad>
     TensorView(std::string name, Weight *weight, Grad *grad, int64_t size)
