@@ -25,7 +25,7 @@ def _check_grad(geometry: Geometry, grad: torch.Tensor) -> None:
             f"{name} is {tuple(weight.shape)} on {weight.device}, "
             f"and its gradient is {tuple(part.shape)} on {part.device}"
         )
-    if part.numel() and not (part.data_ptr() and weight.data_ptr()):
+    if part.numel() and not all(each.untyped_storage().data_ptr() for each in (part, weight)):
         raise ValueError(f"{name} or its gradient has no memory of its own")
 
 

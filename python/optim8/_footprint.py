@@ -7,7 +7,7 @@ tensors at once: the loops then run in C, and each goes over little memory.
 import functools
 from collections.abc import Hashable, Iterable, Iterator
 from itertools import chain, repeat
-from operator import attrgetter, eq, itemgetter
+from operator import attrgetter, eq, itemgetter, mul, ne
 from typing import NamedTuple
 
 import torch
@@ -15,7 +15,9 @@ import torch
 from ._state import HEADER, ParamState
 
 _address = torch.Tensor.data_ptr
+_offset = torch.Tensor.storage_offset
 _size = attrgetter("nbytes")
+_itemsize = attrgetter("itemsize")
 _header = itemgetter(*HEADER)
 _FORM = (attrgetter("shape"), torch.Tensor.stride, attrgetter("dtype"), torch.Tensor.get_device)
 
@@ -79,7 +81,9 @@ class Footprint:
             for property_of in _FORM:
                 yield map(property_of, each)
             addresses += map(_address, each)
-        yield map(bool, found.grads)  # the library would pass over a null one
+            # Once its storage is freed, a tensor's address is its bare offset.
+            yield map(ne, addresses, map(mul, map(_offset, each), map(_itemsize, each)))
+        yield map(len, states)
         yield map(_address, arrays)
         yield map(_size, arrays)  # a smaller tensor may have been given the same address
         yield map(_address, chain.from_iterable(map(_header, states)))

@@ -30,9 +30,12 @@ class MeshSums:
             places = zip(coordinate, binding.placements, strict=True)
             return not any(index for index, placement in places if placement.is_replicate())
 
-        self._elsewhere = torch.tensor(
-            [[not counts_here(each)] for each in bindings], device=device
-        )
+        # Copying a mask makes a GPU wait, and stepping in backward comes here for each parameter.
+        elsewhere = [not counts_here(each) for each in bindings]
+        if len(set(elsewhere)) == 1:
+            self._elsewhere = torch.full((1, 1), elsewhere[0], device=device)
+        else:
+            self._elsewhere = torch.tensor(elsewhere, device=device).unsqueeze(1)
         self._device_type = mesh.device_type
         self._group: dist.ProcessGroup | None
         if mesh.ndim == 1:

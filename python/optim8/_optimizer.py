@@ -8,7 +8,15 @@ from torch.optim.optimizer import ParamsT
 
 from . import _own_format, _state_dict
 from ._geometry import local
-from ._options import Group, GroupOptions, Options, refuse_unsupported, shared_defaults
+from ._options import (
+    IMPLEMENTATION_KEYS,
+    STEP_KEYS,
+    Group,
+    GroupOptions,
+    Options,
+    refuse_unsupported,
+    shared_defaults,
+)
 from ._runner import Runner
 from ._state_dict import STEP_STATE_KEY, StateDict, Target
 from ._stepper import States, Stepper, check_step_options
@@ -31,6 +39,7 @@ class Optimizer(torch.optim.Optimizer):
         refuse_unsupported(options)
         defaults = shared_defaults(self._rule) | {"optim_bits": self._fixed_bits or 32}
         defaults |= {key: value for key, value in options.items() if key in defaults}
+        defaults |= {key: True for key in IMPLEMENTATION_KEYS if options.get(key)}  # for an export
         if self._fixed_bits and defaults["optim_bits"] != self._fixed_bits:
             raise ValueError(
                 f"optim_bits={defaults['optim_bits']!r} contradicts {type(self).__name__}"
@@ -39,6 +48,9 @@ class Optimizer(torch.optim.Optimizer):
         super().__init__(params, hyperparameters | defaults)
 
     def add_param_group(self, param_group: Group) -> None:
+        if self.param_groups and isinstance(param_group, dict):
+            for key in STEP_KEYS:  # the defaults are stale if these were loaded or changed
+                param_group.setdefault(key, self.param_groups[0][key])
         super().add_param_group(param_group)
         try:
             options = GroupOptions(self._rule, param_group)

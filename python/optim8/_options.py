@@ -55,6 +55,7 @@ _UNSUPPORTED = {
     "block_wise": (True, "8-bit state is always kept in blocks"),
     "is_paged": (False, "state is not paged"),
     "args": (None, "pass the options as keywords"),
+    "adam_w_mode": (True, "a group sets decoupled_weight_decay instead"),
     "max_unorm": (None, "LAMB and LARS use the trust ratios of their papers"),
     "bias_correction": (True, "LAMB always corrects the bias"),
 }
@@ -124,6 +125,8 @@ def _assign(struct: ctypes.Structure, field: str, key: str, value: object) -> No
         value = value.item()
     if value is None and key in ("t_alpha", "t_beta3", "max_grad_norm", "loss_scale"):
         value = 0
+    if isinstance(value, float) and value.is_integer():  # counts are often written as 1e4
+        value = int(value)
     try:
         setattr(struct, field, value)
     except TypeError:

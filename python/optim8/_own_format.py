@@ -2,16 +2,19 @@
 
 It is the live state, in the forms that torch.distributed can handle. `codec` and `order` are
 numbers, since a flattened state dict holds only those and tensors. An int16 tensor is viewed as
-pairs of bytes, since neither NCCL nor gloo can gather int16.
+pairs of bytes, since neither NCCL nor gloo can gather int16. `parts` says which optional tensors
+were saved, since a distributed load passes over those that the optimizer has no place for.
 """
 
 import torch
 
+from . import _checksum
 from . import _library as lib
 from ._geometry import Geometry, as_dtensor, local, spread_like
-from ._state import CODES, HEADER, PLAIN, Layout, ParamState, array_names, moments_of
+from ._state import CODES, HEADER, PLAIN, Layout, ParamState, array_names, is_callers, moments_of
 
 _CODECS = (PLAIN, *lib.CODECS)
+_OPTIONAL = ("residual", "history")
 
 
 def is_state(saved: ParamState) -> bool:
@@ -36,12 +39,21 @@ def packed(state: ParamState) -> ParamState:
         return dict(state)
     order = int.from_bytes(bytes(dim + 1 for dim in state["order"]), "big")
     pairs = {key: _as_bytes(value) for key, value in _tensors_of(state, torch.int16).items()}
-    return state | pairs | {"codec": _CODECS.index(state["codec"]), "order": order}
+    parts = sum(1 << bit for bit, key in enumerate(_OPTIONAL) if key in state)
+    numbers = {"codec": _CODECS.index(state["codec"]), "order": order, "parts": parts}
+    return state | pairs | numbers | _checksum.entries_for(state)
 
 
-def unpacked(saved: ParamState) -> ParamState:
+def unpacked(saved: ParamState, name: str) -> ParamState:
     """What is not valid stays as it is, for the later checks to refuse."""
-    state = dict(saved)
+    state = {key: value for key, value in saved.items() if key not in _checksum.KEYS}
+    parts = state.pop("parts", 0)
+    for bit, key in enumerate(_OPTIONAL):
+        if parts >> bit & 1 and key not in state:
+            raise ValueError(
+                f"{name}: the saved {key} did not arrive. Build the optimizer with the rounding "
+                "and percentile_clipping of the saved run"
+            )
     if isinstance(codec := state.get("codec"), int) and 0 <= codec < len(_CODECS):
         state["codec"] = _CODECS[codec]
     if isinstance(order := state.get("order"), int):
@@ -93,6 +105,8 @@ def _own_copy(
     """A loader that filled the optimizer's own tensors hands them back, and they need no copy."""
     if id(value) == id(current.get(key)):
         return value
+    if is_callers(key):
+        return value.clone()
     if key in (*HEADER, "history"):
         return local(value).clone()
     return geometry.spread(geometry.part_of(value, key).clone(), tuple(value.shape))

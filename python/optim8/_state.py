@@ -25,6 +25,15 @@ PLAIN = "none"
 _ARRAY_DTYPES = {1: torch.uint8, 2: torch.int16, 4: torch.float32, 8: torch.float64}
 _RESIDUAL_DTYPES = {1: torch.int8, 2: torch.int16}
 _NOT_ARRAYS = (*HEADER, "scales", "residual", "history", "format", "codec", "order")
+_MOMENTS = (
+    *("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "exp_avg_slow", "sum"),
+    *("square_avg", "variance", "grad_avg", "momentum_buffer"),
+)
+
+
+def is_callers(key: str) -> bool:
+    """Frameworks keep things of their own in an optimizer's state, and those are carried along."""
+    return key not in _NOT_ARRAYS and key.removesuffix(CODES) not in _MOMENTS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,9 +78,9 @@ class Layout:
             )
 
     def fits(self, state: ParamState) -> bool:
-        same_keys = self.buffers.keys() == state.keys() - {*HEADER, "format", "codec", "order"}
+        keys = {key for key in state if not is_callers(key)}
         return (
-            same_keys
+            self.buffers.keys() == keys - {*HEADER, "format", "codec", "order"}
             and (state["codec"], tuple(state["order"])) == (self.codec, self.geometry.order)
             and all(
                 getattr(state[key], "dtype", None) == buffer.dtype
@@ -186,7 +195,7 @@ def check_format(state: ParamState, name: str) -> None:
 
 
 def array_names(state: ParamState) -> set[str]:
-    return {key.removesuffix(CODES) for key in state if key not in _NOT_ARRAYS}
+    return {key.removesuffix(CODES) for key in state}.intersection(_MOMENTS)
 
 
 def moments_of(state: ParamState, geometry: Geometry, rule: str) -> Moments:
@@ -197,6 +206,10 @@ def moments_of(state: ParamState, geometry: Geometry, rule: str) -> Moments:
             name: check_shape(geometry, name, state[name], tuple(geometry.param.shape))
             for name in names
         }
+    for name in names & state.keys():
+        raise ValueError(
+            f"{geometry.name}: {name} was set, but this state is kept as {name}{CODES}"
+        )
     if sorted(state["order"]) != list(range(geometry.param.dim())):
         raise ValueError(
             f"{geometry.name}: the state is for a tensor of {len(state['order'])} dimensions"
@@ -265,4 +278,4 @@ def conformed(state: ParamState, layout: Layout, rule: str) -> ParamState:
     if "residual" in state and "residual" in converted:
         old, new = local(state["residual"]), local(converted["residual"])
         new.copy_(old.int() * 256**new.itemsize // 256**old.itemsize)
-    return converted
+    return converted | {key: value for key, value in state.items() if is_callers(key)}

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import torch
 
-from . import _bitsandbytes_format, _own_format, _torch_format
+from . import _bitsandbytes_format, _checksum, _own_format, _torch_format
 from ._geometry import Geometry
 from ._options import IMPLEMENTATION_KEYS, STEP_KEYS, STORAGE_KEYS, Group, GroupOptions
 from ._state import Layout, ParamState, array_names, check_format, conformed, moments_of, state_from
@@ -50,7 +50,11 @@ def _merged_group(
             saved = _bitsandbytes_format.import_group(saved, rule)
         saved = {key: saved[key] for key in saved if key in defaults or key not in _FOREIGN_KEYS}
     kept = {key: current[key] for key in defaults}
-    return kept | {key: value for key, value in saved.items() if key != STEP_STATE_KEY}
+    # Whether gradients get zeroed is the training loop's affair, and torch's AdamW stays decoupled.
+    ignored = [STEP_STATE_KEY, "zero_grad"]
+    if is_foreign and rule == "adamw":
+        ignored.append("decoupled_weight_decay")
+    return kept | {key: value for key, value in saved.items() if key not in ignored}
 
 
 def _loaded_state(
@@ -60,11 +64,15 @@ def _loaded_state(
     if _bitsandbytes_format.is_state(saved):
         moments, step = _bitsandbytes_format.import_state(saved, geometry, group, rule)
     elif _own_format.is_state(saved):
-        state = _own_format.unpacked(saved)
+        state = _own_format.unpacked(saved, geometry.name)
         check_format(state, geometry.name)
         state = _own_format.without_leftovers(state, current, geometry.name)
         _check_arrays(array_names(state), rule, geometry.name)
-        return conformed(_own_format.placed(state, current, layout, rule), layout, rule)
+        loaded = conformed(_own_format.placed(state, current, layout, rule), layout, rule)
+        # A dict that this optimizer gave out may have had other state laid over it.
+        if state["step"] is not current.get("step"):
+            _checksum.verify(saved, state, geometry.name)
+        return loaded
     else:
         moments, step = _torch_format.import_state(saved, geometry)
     _check_arrays(set(moments), rule, geometry.name)

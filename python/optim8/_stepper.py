@@ -170,6 +170,9 @@ class Stepper:
         check_step_options(options)
         params = list(chain.from_iterable(map(_params_of, groups)))
         grads = _grads_of(params)
+        was_unscaled = found_inf is not None and grad_scale is None
+        if was_unscaled and any(getattr(param, "main_grad", None) is not None for param in params):
+            raise ValueError("GradScaler.unscale_() has left main_grad scaled: use loss_scale")
         self._update_batches(groups, states, params, grads)
         if len(self._batches) > 1 and needs_all_gradients(options[0].config):
             raise ValueError(

@@ -104,3 +104,13 @@ def test_skip_nonfinite_leaves_all_tensors_alone(device):
     optimizer.step()
     assert same_bits(params, [constant_param(1)] * 2)
     assert optimizer.skipped_steps == 1
+
+
+def test_unscaling_that_misses_main_grad_is_refused():
+    param = torch.nn.Parameter(torch.ones(4))
+    optimizer, scaler = optim8.SGD([param]), torch.amp.GradScaler("cpu")
+    param.grad, param.main_grad = scaler.scale(torch.ones(4)), scaler.scale(torch.ones(4))
+    scaler.unscale_(optimizer)
+    with pytest.raises(ValueError, match="main_grad"):
+        scaler.step(optimizer)
+    assert param.tolist() == [1] * 4

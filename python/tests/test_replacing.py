@@ -185,3 +185,31 @@ def test_the_optimizer_keeps_no_gradient_or_dropped_state_alive():
     optimizer.zero_grad()
     optimizer.state.clear()
     assert not any(each() is not None for each in storages)
+
+
+@pytest.mark.parametrize("freed", ["data", "grad"])
+def test_a_view_of_a_freed_flat_buffer_is_refused(freed):
+    optimizer = build("Adam", [param := constant_param()])
+    param.grad = torch.ones_like(param)
+    flat = torch.ones(2**20 + param.numel())
+    setattr(param, freed, flat[2**20 :].view_as(param))
+    optimizer.step()
+    flat.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="no memory of its own"):
+        optimizer.step()
+
+
+def test_a_framework_keeps_its_own_keys_in_the_state():
+    step_with(optimizer := build("Adam", [param := constant_param()], optim_bits=8), 1)
+    optimizer.state[param]["ema"] = torch.arange(3)
+    optimizer.param_groups[0]["optim_bits"] = 32
+    optimizer.step()
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert optimizer.state[param]["ema"].tolist() == [0, 1, 2]
+
+
+def test_values_set_beside_codes_are_refused():
+    step_with(optimizer := build("Adam", [param := constant_param()], optim_bits=8), 1)
+    optimizer.state[param]["exp_avg"] = torch.zeros_like(param)
+    with pytest.raises(ValueError, match="kept as exp_avg_codes"):
+        optimizer.step()

@@ -147,3 +147,61 @@ def test_a_copy_goes_on_alike_and_on_its_own(kind, duplicate):
     assert same_bits(snapshot(optimizer), before)
     assert_continue_alike(other, optimizer)
     assert other.loss_scale == optimizer.loss_scale
+
+
+def test_the_training_loop_keeps_zero_grad_and_can_add_groups():
+    params = [torch.nn.Parameter(torch.ones(4))]
+    optimizer = optim8.SGD(params, zero_grad=True)
+    optimizer.load_state_dict(optim8.SGD(params, seed=3).state_dict())
+    optimizer.add_param_group({"params": [torch.nn.Parameter(torch.ones(4))]})
+    assert [(each["seed"], each["zero_grad"]) for each in optimizer.param_groups] == [(3, True)] * 2
+
+
+@pytest.mark.parametrize("key", ["residual", "history"])
+def test_a_part_that_a_loader_passed_over_is_missed(key):
+    param = torch.nn.Parameter(torch.ones(4096, dtype=torch.bfloat16))
+    param.grad = torch.ones_like(param)
+    optimizer = optim8.AdamW8bit([param], rounding="residual16", percentile_clipping=5)
+    optimizer.step()
+    saved = optimizer.state_dict()
+    del saved["state"][0][key]
+    with pytest.raises(ValueError, match=f"saved {key} did not arrive"):
+        optimizer.load_state_dict(saved)
+
+
+def test_exchange_with_torch_keeps_adamw_decoupled_and_fused():
+    params = [torch.nn.Parameter(torch.ones(4))]
+    optimizer = optim8.AdamW(params, fused=True)
+    assert optimizer.export_state_dict("torch")["param_groups"][0]["fused"]
+    optimizer.load_state_dict(torch.optim.Adam(params, weight_decay=0.5).state_dict())
+    assert optimizer.param_groups[0]["decoupled_weight_decay"]
+
+
+@pytest.mark.parametrize("bits", [8, 32])
+def test_a_flipped_byte_in_a_file_is_refused(bits, tmp_path):
+    param = constant_param()
+    param.grad = torch.randn(4096)
+    optimizer = optim8.AdamW([param], optim_bits=bits, percentile_clipping=5)
+    optimizer.step()
+    torch.save(optimizer.state_dict(), path := tmp_path / "optimizer.pt")
+    whole = path.read_bytes()
+    arrays = [each for each in optimizer.state[param].values() if getattr(each, "ndim", 0)]
+    assert len(arrays) == (4 if bits == 8 else 3)
+    resumed = optim8.AdamW([param])
+    for array in arrays:
+        damaged = bytearray(whole)
+        damaged[whole.index(bytes(array.flatten().view(torch.uint8).tolist())) + 1] ^= 1
+        path.write_bytes(damaged)
+        with pytest.raises(ValueError, match="damaged"):
+            resumed.load_state_dict(torch.load(path, weights_only=True))
+        assert not resumed.state
+
+
+def test_a_state_dict_may_be_stepped_before_it_is_saved():
+    param = constant_param()
+    param.grad = torch.randn(4096)
+    (optimizer := optim8.AdamW8bit([param])).step()
+    live = optimizer.state_dict()
+    optimizer.step()
+    (resumed := optim8.AdamW8bit([param])).load_state_dict(live)
+    assert resumed.state[param]["step"] == 2
