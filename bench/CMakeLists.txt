@@ -2,16 +2,19 @@ find_package(OpenMP REQUIRED COMPONENTS C)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(JANSSON REQUIRED IMPORTED_TARGET jansson)
 
-add_executable(o8_bench bare_loop.c cases.c fail.c machine_cpu.c main.c measure.c model.c
-                        report.c settings.c traffic.c)
-target_link_libraries(o8_bench PRIVATE optim8::optim8 OpenMP::OpenMP_C PkgConfig::JANSSON m)
+add_library(o8_bench_common OBJECT fail.c settings.c)
+target_link_libraries(o8_bench_common PUBLIC optim8::optim8)
+
+add_executable(o8_bench bare_loop.c cases.c machine_cpu.c main.c measure.c model.c report.c
+                        traffic.c)
+target_link_libraries(o8_bench PRIVATE o8_bench_common OpenMP::OpenMP_C PkgConfig::JANSSON m)
 if(TARGET o8_cuda_runtime)
   target_sources(o8_bench PRIVATE machine_cuda.c)
   target_link_libraries(o8_bench PRIVATE o8_cuda_runtime)
 endif()
 
-add_executable(o8_bench_checkpoint checkpoint.c fail.c settings.c)
-target_link_libraries(o8_bench_checkpoint PRIVATE optim8::optim8 OpenMP::OpenMP_C m)
+add_executable(o8_bench_checkpoint checkpoint.c)
+target_link_libraries(o8_bench_checkpoint PRIVATE o8_bench_common OpenMP::OpenMP_C m)
 
 if(O8_BUILD_TESTS)
   add_test(NAME bench_checkpoint COMMAND o8_bench_checkpoint --megabytes 16 --threads 1)
