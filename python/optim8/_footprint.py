@@ -39,6 +39,13 @@ def _local_parts(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     return list(map(getattr, tensors, repeat("_local_tensor"), tensors))
 
 
+def _have_memory(tensors: list[torch.Tensor], addresses: list[int]) -> Iterable[bool]:
+    """Once its storage is freed, a tensor's address is its bare offset, which is under 1 TB."""
+    if min(addresses, default=0) >= 1 << 40:
+        return repeat(True, len(tensors))
+    return map(ne, addresses, map(mul, map(_offset, tensors), map(_itemsize, tensors)))
+
+
 @functools.lru_cache(maxsize=4096, typed=True)
 def _shared(value: Hashable) -> Hashable:
     """One object for equal values, which then stays in the processor's cache."""
@@ -81,8 +88,7 @@ class Footprint:
             for property_of in _FORM:
                 yield map(property_of, each)
             addresses += map(_address, each)
-            # Once its storage is freed, a tensor's address is its bare offset.
-            yield map(ne, addresses, map(mul, map(_offset, each), map(_itemsize, each)))
+            yield _have_memory(each, addresses)
         yield map(len, states)
         yield map(_address, arrays)
         yield map(_size, arrays)  # a smaller tensor may have been given the same address
