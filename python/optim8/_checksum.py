@@ -21,7 +21,7 @@ def _sum_of(state: ParamState) -> int | None:
             continue
         if as_dtensor(value) is not None:
             return None
-        words = torch.atleast_1d(value).view(_INTEGERS[value.itemsize])
+        words = (value if value.ndim else value[None]).view(_INTEGERS[value.itemsize])
         rows = max(1, _PIECE * len(words) // max(1, words.numel()))
         sums += [piece.sum(dtype=torch.int64) for piece in words.split(rows)]
     return sum(map(int, sums)) % 2**63
