@@ -23,7 +23,7 @@ def _sum_of(state: ParamState) -> int | None:
             return None
         words = (value if value.ndim else value[None]).view(_INTEGERS[value.itemsize])
         rows = max(1, _PIECE * len(words) // max(1, words.numel()))
-        sums += [piece.sum(dtype=torch.int64) for piece in words.split(rows)]
+        sums += [piece.sum(dtype=torch.int64) for piece in torch.split(words, rows)]
     return sum(map(int, sums)) % 2**63
 
 
