@@ -1,0 +1,1 @@
+"""Real training problems for the benchmarks: a text, and small models that learn it."""
