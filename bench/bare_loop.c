@@ -7,9 +7,8 @@
 #endif
 
 enum {
-    LINE = 64,                /* bytes */
-    PIECE_ELEMENTS = 1 << 16, /* a unit of work for a thread */
-    FRACTION_BITS = 16        /* of positions in lines: scales advance less than a line a turn */
+    LINE = 64,         /* bytes */
+    FRACTION_BITS = 16 /* of positions in lines: scales advance less than a line a turn */
 };
 
 typedef struct loop_form {
@@ -18,6 +17,7 @@ typedef struct loop_form {
     bool dynamic;    /* threads take pieces as they finish, in place of equal shares */
 } loop_form;
 
+const int bare_loop_forms = BARE_LOOP_FORMS;
 static const loop_form forms[BARE_LOOP_FORMS] = {
     {256, 0, false}, {64, 1024, true}, {256, 1024, false}, {64, 2048, true}};
 
@@ -52,17 +52,19 @@ touch_lines(cursor *at, const char *end, access_kind access, uint64_t zero, uint
     at->next = line;
 }
 
-/* Walks share `piece` of `pieces` of each stream. Bytes after a stream's last whole line are left
- * out, which can only lower the floor. */
-WIDEST_VECTORS static void walk_piece(const stream_set *set, size_t elements, size_t piece,
-                                      size_t pieces, const loop_form *form) {
-    const size_t turns = (elements / pieces + form->turn - 1) / form->turn;
+/* Bytes after a stream's last whole line are left out, which can only lower the floor. */
+WIDEST_VECTORS static void walk_piece(const stream_set *sets, const piece *share,
+                                      const loop_form *form) {
+    const stream_set *set = &sets[share->tensor];
+    const size_t elements = set->elements;
+    const size_t turns = (elements / share->count + form->turn - 1) / form->turn;
     const int count = set->count;
     cursor cursors[MAX_STREAMS];
     for (int i = 0; i < count; i++) {
         const stream *walked = &set->streams[i];
         const size_t lines = walked->bytes / LINE;
-        const size_t first = lines * piece / pieces, last = lines * (piece + 1) / pieces;
+        const size_t first = lines * share->index / share->count;
+        const size_t last = lines * (share->index + 1) / share->count;
         char *start = walked->data + first * LINE;
         cursors[i] = (cursor){.next = start,
                               .start = start,
@@ -89,9 +91,7 @@ WIDEST_VECTORS static void walk_piece(const stream_set *set, size_t elements, si
 }
 
 void bare_loop(const traffic *moved, int form, int threads) {
-    const size_t elements = moved->tensor_elements;
-    const size_t pieces = (elements + PIECE_ELEMENTS - 1) / PIECE_ELEMENTS;
-    const size_t jobs = moved->tensors * pieces;
+    const size_t jobs = moved->piece_count;
     const loop_form *chosen = &forms[form];
 
 #pragma omp parallel num_threads(threads) if (jobs > 1)
@@ -99,12 +99,10 @@ void bare_loop(const traffic *moved, int form, int threads) {
         const stream_set *sets = moved->passes[pass];
         if (chosen->dynamic) { // NOLINT(bugprone-branch-clone): the pragmas differ
 #pragma omp for schedule(guided)
-            for (size_t job = 0; job < jobs; job++)
-                walk_piece(&sets[job / pieces], elements, job % pieces, pieces, chosen);
+            for (size_t job = 0; job < jobs; job++) walk_piece(sets, &moved->pieces[job], chosen);
         } else {
 #pragma omp for schedule(static)
-            for (size_t job = 0; job < jobs; job++)
-                walk_piece(&sets[job / pieces], elements, job % pieces, pieces, chosen);
+            for (size_t job = 0; job < jobs; job++) walk_piece(sets, &moved->pieces[job], chosen);
         }
     }
 }

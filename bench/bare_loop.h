@@ -7,6 +7,7 @@
 /* Which way of walking memory is fastest depends on the CPU and the streams, so there are several.
  */
 enum { BARE_LOOP_FORMS = 4 };
+extern const int bare_loop_forms; /* the same, for peers/native.py */
 
 /* Updated streams keep their contents; cleared and written ones are zeroed. */
 void bare_loop(const traffic *moved, int form, int threads);

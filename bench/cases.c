@@ -76,11 +76,6 @@ const char *dtype_name(o8_dtype dtype) {
     return names[dtype];
 }
 
-size_t dtype_size(o8_dtype dtype) {
-    static const size_t sizes[] = {[O8_F32] = 4, [O8_BF16] = 2, [O8_F16] = 2, [O8_F64] = 8};
-    return sizes[dtype];
-}
-
 static void add_case(case_list *list, size_t baseline, const variant *rule, const state_form *state,
                      const feature *with) {
     bench_case added = {.options = o8_default_options(rule->rule),

@@ -22,6 +22,5 @@ typedef struct case_list {
 case_list list_cases(const settings *run);
 
 const char *dtype_name(o8_dtype dtype);
-size_t dtype_size(o8_dtype dtype);
 
 #endif

@@ -60,7 +60,7 @@ static void reserve(o8_buffer *buffer, size_t bytes) {
 
 static double time_floor(const traffic *moved, int form) {
     (void)form;
-    const size_t bytes = moved->bytes / 2; /* a copy moves each byte twice */
+    const size_t bytes = traffic_bytes(moved) / 2; /* a copy moves each byte twice */
     reserve(&copy_source, bytes);
     reserve(&copy_target, bytes);
     start_clock();

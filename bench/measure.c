@@ -50,7 +50,7 @@ o8_optimizer *warmed_up(const machine *device, model *tensors, const bench_case 
 measurement measure(const machine *device, model *tensors, const bench_case *timed,
                     o8_optimizer *baseline, int repeats) {
     o8_optimizer *optimizer = warmed_up(device, tensors, timed);
-    traffic moved = traffic_of(optimizer);
+    traffic *moved = traffic_of(optimizer);
     samples steps = {allocate_zeroed((size_t)repeats, sizeof(double)), 0};
     samples speedups = {allocate_zeroed((size_t)repeats, sizeof(double)), 0};
     race forms = {.running_count = device->floor_forms};
@@ -68,7 +68,7 @@ measurement measure(const machine *device, model *tensors, const bench_case *tim
         for (int i = 0; i < forms.running_count; i++) {
             const int form = forms.running[i];
             if (timed->config.zero_grad) model_draw_gradients(tensors);
-            add_sample(&forms.times[form], device->time_floor(&moved, form));
+            add_sample(&forms.times[form], device->time_floor(moved, form));
         }
         /* A long run can afford to see more of each form before it chooses. */
         if (forms.running_count > 1 && round >= repeats / 4) drop_slowest(&forms);
@@ -84,13 +84,13 @@ measurement measure(const machine *device, model *tensors, const bench_case *tim
     const measurement result = {.step_seconds = median(&steps),
                                 .floor_seconds = median(&forms.times[forms.running[0]]),
                                 .speedup = median(&speedups),
-                                .bytes_moved = moved.bytes,
+                                .bytes_moved = moved->bytes,
                                 .state_bytes = stats.state_bytes,
-                                .passes = moved.pass_count};
+                                .passes = moved->pass_count};
     for (int form = 0; form < MAX_FLOOR_FORMS; form++) free(forms.times[form].values);
     free(steps.values);
     free(speedups.values);
-    traffic_free(&moved);
+    traffic_free(moved);
     o8_optimizer_destroy(optimizer);
     return result;
 }

@@ -23,6 +23,7 @@ static const char usage[] =
     "  --json          print JSON in place of the table\n"
     "  --list          print the names of the cases, and run none\n"
     "\n"
+    "To compare with other libraries, see scripts/bench --peers --help.\n"
     "N may end in K, M or G (powers of 1024). A case is named RULE/WEIGHTS/STATE[/FEATURE]:\n"
     "  --filter '^adamw/bf16/8bit$' --filter lion/f32\n";
 

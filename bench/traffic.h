@@ -26,16 +26,27 @@ typedef struct stream {
 typedef struct stream_set {
     stream streams[MAX_STREAMS];
     int count;
+    size_t elements;
 } stream_set;
+
+/* A unit of work for a thread: share `index` of the `count` that a tensor is cut into. */
+typedef struct piece {
+    size_t tensor, index, count;
+} piece;
 
 typedef struct traffic {
     stream_set *passes[MAX_PASSES]; /* each has a set for every tensor */
     int pass_count;
-    size_t tensors, tensor_elements;
+    piece *pieces; /* of each pass */
+    size_t tensors, piece_count;
     size_t bytes; /* read plus written */
 } traffic;
 
-traffic traffic_of(const o8_optimizer *optimizer);
+/* peers/native.py calls these three, and does not look into the struct. */
+traffic *traffic_of(const o8_optimizer *optimizer);
+size_t traffic_bytes(const traffic *moved);
 void traffic_free(traffic *moved);
+
+size_t dtype_size(o8_dtype dtype);
 
 #endif

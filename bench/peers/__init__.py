@@ -1,0 +1,1 @@
+"""Times optim8 beside its peers: `scripts/bench --peers`."""

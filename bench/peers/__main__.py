@@ -1,0 +1,182 @@
+"""Times optim8's step, through Python and C, in turn with torch's fused optimizers, bitsandbytes,
+torchao, FlashOptim (on a GPU) and a bare loop over the same bytes (on a GPU, a copy).
+
+A case is named DEVICE/VARIANT/TENSORS. The exit status is 1 if a contender breaks or moves the
+weights wrongly. A missed target does not change it.
+"""
+
+import argparse
+import math
+import re
+import subprocess
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+from tqdm import tqdm
+
+from . import machine, plot, table
+from .cases import CASES, SASS
+from .measure import measure
+from .native import ROOT
+from .results import Run
+from .rounds import FEWEST_ROUNDS, Effort
+
+_SECONDS = 4
+
+
+def positive_integer(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError
+    return int(text)
+
+
+def duration(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise ValueError
+    return float(text)
+
+
+def pattern(text: str) -> re.Pattern[str]:
+    try:
+        return re.compile(text)
+    except re.error as error:
+        raise argparse.ArgumentTypeError(f"{text!r}: {error}") from None
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "scripts/bench --peers",
+        description=__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    add("--device", choices=("cpu", "cuda"), help="only this (default: the CPU, and a GPU if any)")
+    add("--threads", type=positive_integer, metavar="N", help="for all (default: every core)")
+    which = parser.add_mutually_exclusive_group().add_argument
+    which("--all", action="store_true", help=f"add each variant on each model, and {SASS}")
+    which(
+        "--filter",
+        type=pattern,
+        action="append",
+        metavar="REGEX",
+        help="only those of all cases whose name holds this; may be repeated",
+    )
+    effort = parser.add_mutually_exclusive_group().add_argument
+    effort(
+        "--seconds",
+        type=duration,
+        help=f"of rounds in each case, which takes at least {FEWEST_ROUNDS} (default {_SECONDS})",
+    )
+    effort("--rounds", type=positive_integer, metavar="N", help="exactly so many in each case")
+    add(
+        "--output",
+        type=Path,
+        metavar="FOLDER",
+        help="where speed.json and speed.png are replaced (default build/peers)",
+    )
+    add("--list", action="store_true", help="print the names of the cases, and run none")
+    add(
+        "--redraw", type=Path, metavar="JSON", help="print a saved run, and draw its plot beside it"
+    )
+    return parser
+
+
+def _refuse_options(arguments: argparse.Namespace, mode: str, *allowed: str) -> None:
+    for name, value in vars(arguments).items():
+        if value and name not in (mode, *allowed):
+            sys.exit(f"bench: --{name} has no effect with --{mode}")
+
+
+def _select(arguments: argparse.Namespace) -> list[str]:
+    names = [name for name in (*CASES, SASS) if name.startswith(arguments.device or "")]
+    for wanted in arguments.filter or ():
+        if not any(map(wanted.search, names)):
+            sys.exit(f"bench: no case matches {wanted.pattern!r}; see --list --all")
+    if arguments.filter:
+        return [name for name in names if any(each.search(name) for each in arguments.filter)]
+    return [name for name in names if arguments.all or (name != SASS and CASES[name].by_default)]
+
+
+def _show(lines: Iterable[str]) -> None:
+    tqdm.write("\n".join(lines))
+    sys.stdout.flush()
+
+
+def _count_instructions() -> str:
+    """scripts/sass holds this target, and says what it found wrong."""
+    done = subprocess.run([ROOT / "scripts/sass"], capture_output=True, text=True, check=False)
+    if count := re.search(r"[\d.]+(?= an element)", done.stdout):
+        verdict = f"missed\n{done.stderr.strip()}" if done.returncode else "met"
+        return f"{SASS}: {count[0]} instructions an element, {verdict}"
+    return f"{SASS}: not run\n{done.stderr.strip()}"
+
+
+def _run(names: list[str], arguments: argparse.Namespace, path: Path) -> Run:
+    cases = [CASES[name] for name in names if name != SASS]
+    run = Run({}, machine.versions())
+    on_cpu = [case for case in cases if case.device == "cpu"]
+    if on_cpu != cases and (reason := machine.why_no_gpu()):
+        if not (on_cpu or SASS in names):
+            sys.exit(f"bench: the cuda cases cannot run: {reason}")
+        run.notes.append(f"The cuda cases were not timed: {reason}.")
+        cases = on_cpu
+    if arguments.threads:
+        if not on_cpu:
+            sys.exit("bench: --threads has no effect without a case on the CPU")
+        torch.set_num_threads(arguments.threads)
+    run.hardware = {case.device: machine.describe(case.device) for case in cases}
+    path.parent.mkdir(parents=True, exist_ok=True)
+
+    _show(table.heading(run))
+    effort = Effort(arguments.seconds or _SECONDS, arguments.rounds)
+    for case in (progress := tqdm(cases, unit="case", leave=False, disable=None)):
+        progress.set_description(case.name)
+        run.results.append(measure(case, effort))
+        _show(table.rows(run.results[-1]))
+        run.save(path)  # an interrupted run keeps what it has
+    if SASS in names:
+        run.notes.append(_count_instructions())
+    run.save(path)
+    return run
+
+
+def _replay(path: Path) -> Run:
+    try:
+        run = Run.load(path)
+    except (ValueError, TypeError) as error:
+        sys.exit(f"bench: {path} is not a saved run: {error}")
+    _show(table.heading(run))
+    for result in run.results:
+        _show(table.rows(result))
+    return run
+
+
+def main(command_line: list[str]) -> int:
+    arguments = _parser().parse_args(command_line)
+    if path := arguments.redraw:
+        _refuse_options(arguments, "redraw")
+        run = _replay(path)
+    elif arguments.list:
+        _refuse_options(arguments, "list", "device", "all", "filter")
+        _show(_select(arguments))
+        return 0
+    else:
+        path = (arguments.output or ROOT / "build/peers") / "speed.json"
+        run = _run(_select(arguments), arguments, path)
+    _show(table.summary(run))
+    picture = path.with_suffix(".png")
+    if plot.draw(run, picture):
+        print(f"The times are in {path}, and the plot in {picture}")
+    else:
+        picture.unlink(missing_ok=True)  # it would be of another run
+        print(f"The times are in {path}. The plot shows none of these cases")
+    return int(any(result.failures for result in run.results))
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main(sys.argv[1:]))
+    except OSError as error:
+        sys.exit(f"bench: {error}")

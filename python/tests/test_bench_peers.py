@@ -1,0 +1,123 @@
+"""scripts/bench --peers, on tensors too small for the times to mean anything."""
+
+import dataclasses
+import platform
+
+import pytest
+import torch
+
+from peers import __main__ as program
+from peers import cases, measure, optimizers, plot, table
+from peers.cases import BITSANDBYTES, CASES, FLOOR, PYTHON, TORCH, VARIANTS, C
+from peers.check import WrongStepError, check_first_steps
+from peers.native import Handle
+from peers.results import Result, Run
+from peers.rounds import Effort
+from peers.shapes import MODELS, parameter_count
+from peers.workload import Workload
+
+SHAPES = ((16, 4096), (70, 1023), (9, 8, 3, 3), (100,))
+
+
+def small(name, **changes):
+    return dataclasses.replace(CASES[name], **{"shapes": SHAPES, **changes})
+
+
+def workload(shapes=SHAPES):
+    return Workload(shapes, torch.float32, torch.device("cpu"))
+
+
+def test_the_lists_are_the_models():
+    assert parameter_count(MODELS["gpt2"]) == 124_439_808
+    assert parameter_count(MODELS["resnet50"]) == 25_557_032
+    assert len(MODELS["lora"]) == 448
+
+
+def assert_timed(result, *contenders):
+    assert not result.failures
+    assert {name: len(times) for name, times in result.seconds.items()} == dict.fromkeys(
+        (PYTHON, C, TORCH, FLOOR, *contenders), 2
+    )
+
+
+@pytest.mark.parametrize(
+    ("variant", "bytes_each"),
+    [("fp32", 16), ("bf16", 10), ("clip", 20), ("32bit", 28), ("sgd", 14), ("dynamic", 16)],
+)
+def test_all_take_the_right_step_and_are_timed_in_each_round(device, variant, bytes_each):
+    with torch.device("cpu"):
+        result = measure.measure(small(f"cpu/{variant}/gpt2", device=device), Effort(1, rounds=2))
+    assert_timed(result)
+    assert result.bytes_moved / result.parameters == pytest.approx(bytes_each, abs=0.25)
+    assert (result.errors[PYTHON] < 1e-4) == (variant == "32bit")
+    assert result.errors[PYTHON] == pytest.approx(result.errors[C], rel=0.5, abs=1e-5)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs AVX2")
+def test_avx2_is_forced():
+    result = measure.measure(small("cpu/avx2/gpt2"), Effort(1, rounds=2))
+    assert_timed(result)
+    assert result.kernels == "avx2"
+
+
+def test_a_broken_peer_costs_only_its_own_times(monkeypatch):
+    monkeypatch.setitem(optimizers._8BIT_PEERS, cases.TORCHAO, ("torch.optim", "SGD", {}))
+    result = measure.measure(small("cpu/8bit-peers/gpt2"), Effort(1, rounds=2))
+    assert "WrongStepError" in result.failures.pop(cases.TORCHAO)
+    assert result.verdict(cases.TORCHAO) == "not run"
+    assert_timed(result, BITSANDBYTES)
+
+
+@pytest.mark.parametrize(("wanted", "tensors"), [("fp32", 3), ("clip", 4)])
+def test_the_check_notices_a_tensor_or_the_clipping_left_out(wanted, tensors):
+    shared = workload()
+    step = optimizers.make_step(TORCH, shared.params[:tensors], VARIANTS["fp32"])
+    with pytest.raises(WrongStepError):
+        check_first_steps(step, shared, VARIANTS[wanted])
+
+
+def test_the_bare_loop_changes_nothing():
+    shared = workload()
+    shared.draw_gradients()
+    before = [tensor.clone() for tensor in shared.params + shared.grads]
+    for floor in Handle(shared, VARIANTS["fp32"]).floors():
+        floor()
+    assert all(map(torch.equal, before, shared.params + shared.grads))
+
+
+def test_a_case_that_does_not_fit_says_so():
+    result = measure.measure(small("cpu/fp32/500M", shapes=((1 << 25, 1 << 25),)), Effort(1))
+    assert "not run: it does not fit" in "".join(table.rows(result))
+    assert result.verdict(TORCH) == "not run"
+
+
+def test_ratios_are_taken_within_rounds_and_both_routes_must_meet_a_target(tmp_path):
+    seconds = {PYTHON: [1, 2, 10], C: [1, 1, 1], TORCH: [2, 1, 30], FLOOR: [1, 1, 1]}
+    result = Result("cpu/fp32/gpt2", 1, {TORCH: 2, FLOOR: 0.9}, seconds=seconds)
+    assert result.speedup(PYTHON, TORCH).median == 2  # the medians' ratio is 1
+    assert (result.verdict(TORCH), result.verdict(FLOOR)) == ("met", "missed")
+    assert plot.draw(Run({"cpu": r"$\unknown$"}, {}, [result]), tmp_path / "speed.png")
+
+
+def test_a_saved_run_gives_the_same_table_and_plot(tmp_path, capsys):
+    options = ["--filter", "cpu/fp32/4K", "--rounds", "1", "--output", str(tmp_path)]
+    assert program.main(options) == 0
+    printed, picture = capsys.readouterr().out, (tmp_path / "speed.png").read_bytes()
+    assert "cpu/fp32/4K: 4,096 parameters" in printed
+    (tmp_path / "speed.png").unlink()
+    assert program.main(["--redraw", str(tmp_path / "speed.json")]) == 0
+    assert capsys.readouterr().out == printed
+    assert (tmp_path / "speed.png").read_bytes() == picture
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--filter", "nothing"], "no case matches"),
+        (["--list", "--rounds", "3"], "--rounds has no effect"),
+        (["--redraw", __file__], "not a saved run"),
+    ],
+)
+def test_bad_options_are_refused(options, message):
+    with pytest.raises(SystemExit, match=message):
+        program.main(options)
