@@ -1,0 +1,37 @@
+import sys
+
+from training.text import project_text, read_text, split
+
+from .comparison import compare
+from .plot import plot_rule
+from .report import table, write_csv_files
+from .settings import make_parser, plan
+from .study import complete
+
+
+def main() -> None:
+    parser = make_parser()
+    args = parser.parse_args()
+    try:
+        runs = plan(args)
+        corpus = split(read_text(args.text) if args.text else project_text())
+    except ValueError as error:
+        parser.error(str(error))
+    try:
+        results = complete(runs, corpus, args.output / "runs")
+        compared = compare(results)
+        print(table(compared))
+        write_csv_files(results, compared, args.output)
+        text_name = args.text.name if args.text else "optim8's docs and code"
+        for rule in args.rules:
+            of_rule = [comparison for comparison in compared if comparison.case.rule == rule]
+            plot_rule(of_rule, text_name, args.output / f"{rule}.png")
+    except OSError as error:
+        sys.exit(f"{parser.prog}: {error}")
+    except KeyboardInterrupt:
+        parser.exit(130, "\nInterrupted. The same command goes on from the last finished run.\n")
+    print(f"Wrote summary.csv, curves.csv and a plot a rule to {args.output}", file=sys.stderr)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,125 @@
+"""The optimizers that are compared, and what their state holds."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+import optim8
+
+BASELINE = "32-bit"
+BITSANDBYTES = ("bitsandbytes", "bitsandbytes-emb32")
+_OPTIM8: dict[str, dict[str, Any]] = {
+    "optim8": {"optim_bits": 8},
+    "optim8-dynamic": {"optim_bits": 8, "codec": "dynamic"},
+    "optim8-32bit": {"optim_bits": 32},
+}
+CONTENDERS = (*_OPTIM8, *BITSANDBYTES)
+
+
+@dataclass(frozen=True)
+class Rule:
+    name: str  # of its class, in every library that has it
+    options: dict[str, Any] = field(default_factory=dict)
+    in_bitsandbytes: bool = True
+
+    @property
+    def in_torch(self) -> bool:
+        return hasattr(torch.optim, self.name)
+
+
+RULES = {
+    rule.name.lower(): rule
+    for rule in (
+        Rule("AdamW", {"weight_decay": 0.01}),
+        Rule("Adam"),
+        Rule("StableAdamW", in_bitsandbytes=False),
+        Rule("AdEMAMix", {"weight_decay": 0.01}),
+        Rule("LAMB", in_bitsandbytes=False),  # its LAMB8bit and LARS8bit have no trust ratio
+        Rule("Lion"),
+        Rule("RMSprop"),
+        Rule("Adagrad"),
+        Rule("SGD", {"momentum": 0.9}),
+        Rule("LARS", {"momentum": 0.9}, in_bitsandbytes=False),
+    )
+}
+
+
+def uses_optim8(contender: str, rule: Rule) -> bool:
+    return contender in _OPTIM8 or (contender == BASELINE and not rule.in_torch)
+
+
+def make_optimizer(contender: str, rule: Rule, model: nn.Module, lr: float) -> Optimizer:
+    params = list(model.parameters())
+    options = rule.options | {"lr": lr}
+    optimizer: Optimizer
+    if contender in _OPTIM8:
+        optimizer = getattr(optim8, rule.name)(params, **options, **_OPTIM8[contender])
+    elif contender in BITSANDBYTES:
+        import bitsandbytes
+        from bitsandbytes.optim.optimizer import GlobalOptimManager
+
+        if contender == "bitsandbytes-emb32":
+            manager = GlobalOptimManager.get_instance()  # type: ignore[no-untyped-call]
+            for module in _embeddings(model):
+                manager.register_module_override(module, "weight", {"optim_bits": 32})
+        optimizer = getattr(bitsandbytes.optim, f"{rule.name}8bit")(params, **options)
+    else:
+        if rule.name in ("Adam", "AdamW", "SGD"):
+            options["fused"] = True  # no temporaries, so the least memory
+        make = getattr(torch.optim if rule.in_torch else optim8, rule.name)
+        optimizer = _in_fp32(params, lambda weights: make(weights, **options))
+    return optimizer
+
+
+def _in_fp32(
+    params: list[nn.Parameter], make: Callable[[list[torch.Tensor]], Optimizer]
+) -> Optimizer:
+    """Steps fp32 copies of 16-bit weights: on those themselves torch would keep 16-bit state."""
+    if params[0].dtype == torch.float32:
+        return make(list(params))
+    masters = [param.detach().float() for param in params]
+
+    def take_gradients(*_: object) -> None:
+        for param, master in zip(params, masters, strict=True):
+            assert param.grad is not None
+            master.grad, param.grad = param.grad.float(), None
+
+    def give_weights(*_: object) -> None:
+        for param, master in zip(params, masters, strict=True):
+            param.detach().copy_(master)
+
+    optimizer = make(masters)
+    optimizer.register_step_pre_hook(take_gradients)
+    optimizer.register_step_post_hook(give_weights)
+    return optimizer
+
+
+def _embeddings(model: nn.Module) -> list[nn.Embedding]:
+    return [module for module in model.modules() if isinstance(module, nn.Embedding)]
+
+
+def _tensors(state: dict[str, Any]) -> list[torch.Tensor]:
+    return [value for value in state.values() if isinstance(value, torch.Tensor)]
+
+
+def state_bytes(optimizer: Optimizer, model: nn.Module) -> int:
+    """All that the optimizer keeps between steps, with any copies of the weights."""
+    kept = {tensor for state in optimizer.state.values() for tensor in _tensors(state)}
+    kept |= set(optimizer.param_groups[0]["params"]) - set(model.parameters())
+    return sum(tensor.nbytes for tensor in kept)
+
+
+def check_quantized(contender: str, optimizer: Optimizer, model: nn.Module) -> None:
+    """A matrix or an embedding that kept 32-bit state unnoticed would make a tie meaningless."""
+    if contender in (BASELINE, "optim8-32bit"):
+        return
+    exempt = {e.weight for e in _embeddings(model) if contender == "bitsandbytes-emb32"}
+    for name, param in model.named_parameters():
+        arrays = [t for t in _tensors(optimizer.state[param]) if t.numel() >= param.numel()]
+        quantized = bool(arrays) and not any(array.is_floating_point() for array in arrays)
+        if param.dim() > 1 and quantized == (param in exempt):
+            raise RuntimeError(f"{contender} has {'' if quantized else 'un'}quantized {name}")
