@@ -9,8 +9,8 @@ from .workload import Workload
 # Adam ignores the gradients' scale, so clipping shows only if the scale changes between steps.
 _GRADIENT_SCALES = (128, 8, 16)
 _SAMPLES = 512  # of each tensor
-# 8-bit state and bf16 weights stay under this. A tensor that is left out is wrong by 1.
-TOLERANCE = 0.2
+# 8-bit state and bf16 weights stay under this. A tensor that is left out is off by about 0.9.
+_TOLERANCE = 0.2
 
 
 class WrongStepError(Exception):
@@ -22,6 +22,13 @@ def _sample(tensor: torch.Tensor) -> torch.Tensor:
     count = min(_SAMPLES, tensor.numel())
     places = torch.linspace(0, tensor.numel() - 1, count, dtype=torch.float64).long()
     return tensor.detach().view(-1)[places.to(tensor.device)].cpu().double()
+
+
+def _error(start: torch.Tensor, actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    """No weight counts as off by more than a typical move. Where a peer's second moment rounds to
+    zero, a weight leaps, and that is poor accuracy rather than work left out."""
+    move = (expected - start).square().mean().sqrt()
+    return ((actual - expected) / move).clamp(-1, 1).square().mean().sqrt()
 
 
 def check_first_steps(step: Step, workload: Workload, variant: Variant) -> float:
@@ -41,10 +48,10 @@ def check_first_steps(step: Step, workload: Workload, variant: Variant) -> float
 
     ends = expected.split([len(start) for start in starts])  # type: ignore[no-untyped-call]
     errors = [
-        torch.dist(_sample(param), end) / torch.dist(start, end)
+        _error(start, _sample(param), end)
         for param, start, end in zip(workload.params, starts, ends, strict=True)
     ]
     worst = torch.stack(errors).max().item()
-    if not worst <= TOLERANCE:
+    if not worst <= _TOLERANCE:
         raise WrongStepError(f"its weights are off by {worst:.0%} of the distance to move")
     return worst

@@ -6,6 +6,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import NullLocator
+from PIL import Image
 
 from .cases import BITSANDBYTES, FLASHOPTIM, PYTHON, TORCH, TORCHAO, C
 from .results import Run, Spread
@@ -20,6 +21,7 @@ _TITLES = {
 }
 _OURS = {"bf16": "#0b3c78", "fp32": "#3d8fdd"}
 _PEERS = {BITSANDBYTES: "#e69f00", TORCHAO: "#b5508f", FLASHOPTIM: "#009e73"}
+_NAMES = {color: peer for peer, color in _PEERS.items()}
 _GREY = "#555555"
 
 
@@ -45,7 +47,8 @@ def _draw_models(axes: Axes, run: Run, device: str) -> None:
         for color, (low, median, high) in bars:
             axes.barh(place, median, height=0.9, color=color)
             axes.hlines(place, low, high, color="#999999", linewidth=1)
-            label = f"{median:.2f}" if median >= 0.1 else f"{median:.3f}"
+            # Too short a bar does not show its colour.
+            label = f"{median:.2f}" if median >= 0.1 else f"{median:.3f} {_NAMES.get(color, '')}"
             axes.text(high, place, f" {label}", va="center", fontsize=8)
             place += 1
         place += 0.7
@@ -72,7 +75,7 @@ def _draw_sizes(axes: Axes, run: Run, device: str) -> None:
     axes.set_xscale("log")
     axes.set_yscale("log", base=2)
     axes.yaxis.set_major_formatter("{x:g}")
-    axes.set_xticks(list(counts.values()), list(counts))
+    axes.set_xticks(list(counts.values()), list(counts), fontsize=8)
     axes.xaxis.set_minor_locator(NullLocator())
     axes.set_xlabel("parameters")
     axes.set_ylabel("times as fast")
@@ -107,5 +110,9 @@ def draw(run: Run, path: Path) -> bool:
         colors |= {f"{peer} 8-bit": color for peer, color in _PEERS.items() if color in shown}
         handles = [Patch(color=color, label=label) for label, color in colors.items()]
         row.legend(handles=handles, loc="outside lower center", ncols=5, frameon=False, fontsize=9)
-    figure.savefig(path, dpi=110 if len(panels) == 1 else 85)
+    figure.savefig(path, dpi=110)
+    # A palette takes a third of the bytes.
+    with Image.open(path) as picture:
+        small = picture.convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE)
+    small.save(path, optimize=True)
     return True

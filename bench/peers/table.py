@@ -38,7 +38,7 @@ def rows(result: Result) -> Iterator[str]:
     floor = "device copy" if result.name.startswith("cuda/") else "bare loop"
     low, median, high = (bandwidth / 1e9 for bandwidth in result.floor_bandwidth())
     yield (
-        f"{title}, {result.kernels}, {len(result.seconds[FLOOR])} rounds, "
+        f"{title}, {result.kernels}, rounds: {len(result.seconds[FLOOR])}, "
         f"{floor} at {median:.0f} GB/s ({low:.0f}-{high:.0f})"
     )
     for route in PYTHON, C:
