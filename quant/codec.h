@@ -55,16 +55,20 @@ O8_FN o8_scale o8_choose_scale(o8_format format, o8_bounds bounds, const o8_scal
     uint32_t absmax = bounds.absmax;
     switch (format.code) {
     case O8_CODE_RANGE: return o8_choose_range_scale(format, absmax, bounds.least_positive, old);
-    case O8_CODE_DYNAMIC: return o8_dynamic_scale(absmax, old && format.is_signed);
+    case O8_CODE_DYNAMIC: return o8_dynamic_scale(absmax, format.is_signed, old != NULL);
     case O8_CODE_COMPANDED16: return o8_power_of_two_scale(absmax);
     default: return o8_short_scale(absmax);
     }
 }
 
+typedef struct o8_encoder {
+    o8_scale scale;
+    float gain;
+} o8_encoder;
+
 /* The one division that encoding a block takes. */
 O8_FN float o8_encoding_gain(o8_format format, o8_scale scale) {
     switch (format.code) {
-
     case O8_CODE_RANGE: return o8_range_gain(scale);
     case O8_CODE_LINEAR: return o8_linear_gain(scale);
     case O8_CODE_DYNAMIC: return o8_gain_to(1, scale);
@@ -78,12 +82,13 @@ O8_FN o8_f o8_flush(o8_f x) {
 }
 
 /* Codes are as o8_store() takes them. `dither` has the high half O8_DITHER_PLUS_128. */
-O8_FN o8_u o8_encode(o8_format format, o8_u number, o8_scale scale, float gain, o8_u dither) {
+O8_FN o8_u o8_encode(o8_format format, o8_u number, o8_encoder encoder, bool in_step, o8_u dither) {
+    float gain = encoder.gain;
     o8_f x = o8_from_bits(number);
     switch (format.code) {
-    case O8_CODE_RANGE: return o8_range_encode(number, scale, gain, dither);
+    case O8_CODE_RANGE: return o8_range_encode(number, encoder.scale, gain, dither);
     case O8_CODE_LINEAR: return o8_linear_encode(x, gain, dither);
-    case O8_CODE_DYNAMIC: return o8_dynamic_encode(x, gain, format.is_signed, dither);
+    case O8_CODE_DYNAMIC: return o8_dynamic_encode(x, gain, format.is_signed, in_step, dither);
     default:
         return o8_companded_encode(x, o8_curve_of(format.code), gain, format.is_signed, dither)
                << (format.code == O8_CODE_COMPANDED16 ? 16 : 0);

@@ -9,81 +9,103 @@
 #include "quant/dither.h"
 #include "quant/scale.h"
 
-/* The rank as a function of the magnitude, in eight segments: one from zero, and one from each
- * decade's first entry. Each is a line that bends at its last entry, towards the next segment. */
-typedef struct o8_dynamic_segments {
-    float start[8], slope[8], intercept[8], last_rank[8], bend[8];
-} o8_dynamic_segments;
+/* The entries in decade 0. */
+O8_FN float o8_dynamic_fewest(bool is_signed) { return is_signed ? 1 : 2; }
 
-/* `extra` is 1 for the unsigned map, whose ranks start one lower than the count of entries. */
-#define O8_START(decade, n, extra) (float)((decade) * (0.1 + 0.45 / (n)))
-#define O8_SLOPE(decade, n, extra) (float)((n) / (0.9 * (decade)))
-#define O8_INTERCEPT(decade, n, extra) (float)((n) - (extra) - (n) / 9.0 - 0.5)
-#define O8_LAST_RANK(decade, n, extra) (float)(2 * (n)-1 - (extra))
-#define O8_DECADES(entry, extra)                                                                   \
-    entry(1e-6, 1 << (extra), extra), entry(1e-5, 2 << (extra), extra),                            \
-        entry(1e-4, 4 << (extra), extra), entry(1e-3, 8 << (extra), extra),                        \
-        entry(1e-2, 16 << (extra), extra), entry(1e-1, 32 << (extra), extra),                      \
-        entry(1.0, 64 << (extra), extra)
-/* The gap after a decade is three of its spacings wide; the gap before 1 is half of one. */
-#define O8_SEGMENTS(extra)                                                                         \
-    {                                                                                              \
-        {0, O8_DECADES(O8_START, extra)},                                                          \
-            {1 / O8_START(1e-6, 1 << (extra), extra), O8_DECADES(O8_SLOPE, extra)},                \
-            {0, O8_DECADES(O8_INTERCEPT, extra)}, {1, O8_DECADES(O8_LAST_RANK, extra)}, {          \
-            0, -2 / 3.0F, -2 / 3.0F, -2 / 3.0F, -2 / 3.0F, -2 / 3.0F, -2 / 3.0F, 1                 \
-        }                                                                                          \
-    }
+/* The least and the largest entry between zero and one. */
+O8_FN float o8_dynamic_first(bool is_signed) { return is_signed ? 5.5e-7F : 3.25e-7F; }
+O8_FN float o8_dynamic_last(bool is_signed) {
+    return 1 - 0.45F / 64 / o8_dynamic_fewest(is_signed);
+}
 
-O8_TABLE o8_dynamic_segments o8_signed_segments = O8_SEGMENTS(0);
-O8_TABLE o8_dynamic_segments o8_unsigned_segments = O8_SEGMENTS(1);
-O8_TABLE float o8_decade_tenths[8] = {1e-7F, 1e-6F, 1e-5F, 1e-4F, 1e-3F, 1e-2F, 1e-1F, 1};
-
-/* The signed map has no -1. In a step that would shrink a block's most negative value again and
- * again, so there the scale leaves `headroom` for it. */
-O8_FN o8_scale o8_dynamic_scale(uint32_t absmax, bool headroom) {
+/* With `headroom` the absmax falls on the last entry before one. Steps need that: the signed map
+ * has no -1, which would shrink a block's most negative value again and again. */
+O8_FN o8_scale o8_dynamic_scale(uint32_t absmax, bool is_signed, bool headroom) {
     float top = o8_bits_float(absmax);
-    if (headroom) top *= (float)(1 / (1 - 0.45 / 64));
-    o8_scale scale = {top < FLT_MIN ? 0 : o8_float_bits(top), 0};
+    if (headroom) top *= 1 / o8_dynamic_last(is_signed);
+    o8_scale scale = {top < FLT_MIN ? 0 : o8_float_bits(top < FLT_MAX ? top : FLT_MAX), 0};
     return scale;
 }
 
-O8_FN o8_f o8_dynamic_rank(o8_f magnitude, const o8_dynamic_segments *segments) {
-    o8_u segment = o8_splat_u(0);
-    O8_UNROLL
-    for (uint32_t half = 4; half > 0; half /= 2) {
-        o8_u later = segment + half;
-        segment =
-            o8_select_u(o8_less(magnitude, o8_lookup8(segments->start, later)), segment, later);
+/* The six gaps between decades, each told by the decade below it. */
+typedef struct o8_dynamic_gaps {
+    float slope[8],
+        intercept[8]; /* from a magnitude to its spacings past that decade's last entry */
+    float last_rank[8];
+} o8_dynamic_gaps;
+
+#define O8_SLOPE(decade, n, fewest) (float)((n) / (0.9 * (decade)))
+#define O8_INTERCEPT(decade, n, fewest) (float)(0.5 - (n) / 0.9)
+#define O8_LAST_RANK(decade, n, fewest) (2 * (n) - (fewest))
+/* Places 6 and 7 serve the magnitudes far above the last gap and below the first. */
+#define O8_EACH_GAP(entry, n)                                                                      \
+    {                                                                                              \
+        entry(1e-6, n, n), entry(1e-5, 2 * (n), n), entry(1e-4, 4 * (n), n),                       \
+            entry(1e-3, 8 * (n), n), entry(1e-2, 16 * (n), n), entry(1e-1, 32 * (n), n),           \
+            entry(1e-1, 32 * (n), n), entry(1e-6, n, n)                                            \
     }
-    o8_f rank = o8_fma(magnitude, o8_lookup8(segments->slope, segment),
-                       o8_lookup8(segments->intercept, segment));
-    o8_f past_last = o8_max(rank - o8_lookup8(segments->last_rank, segment), o8_splat(0));
-    return o8_fma(past_last, o8_lookup8(segments->bend, segment), rank);
+#define O8_GAPS(n)                                                                                 \
+    { O8_EACH_GAP(O8_SLOPE, n), O8_EACH_GAP(O8_INTERCEPT, n), O8_EACH_GAP(O8_LAST_RANK, n) }
+
+O8_TABLE o8_dynamic_gaps o8_signed_gaps = O8_GAPS(1);
+O8_TABLE o8_dynamic_gaps o8_unsigned_gaps = O8_GAPS(2);
+
+/* The rank is concave in the magnitude, so near a gap it is the least of three lines: the decade
+ * below, the gap, which is three of its spacings wide, and the decade above, with five. Any gap's
+ * lines give at least the rank. */
+O8_FN o8_f o8_dynamic_rank(o8_f magnitude, bool is_signed, bool headroom) {
+    const o8_dynamic_gaps *gaps = is_signed ? &o8_signed_gaps : &o8_unsigned_gaps;
+    /* The float's bits serve as a logarithm. The factor is log10(2), less as much as makes the
+     * rounded product 32 at the first gap, and has it count up in the middle of each decade. */
+    o8_u gap = o8_bits(
+        o8_fma(o8_to_float(o8_bits(magnitude)), o8_splat(0.29744F * 0x1p-23F), o8_splat(0x1p23F)));
+    o8_f past = o8_fma(magnitude, o8_lookup8(gaps->slope, gap), o8_lookup8(gaps->intercept, gap));
+    o8_f above = o8_fma(past, o8_splat(0.2F), o8_splat(0.4F));
+    o8_f rank = o8_min(o8_min(past, past * (1.0F / 3)), above) + o8_lookup8(gaps->last_rank, gap);
+    if (headroom) return rank;
+    /* One is only half a spacing past the last entry. */
+    float last_rank = 128 * o8_dynamic_fewest(is_signed) - o8_dynamic_fewest(is_signed);
+    return rank + o8_max(rank - last_rank, o8_splat(0));
 }
 
-O8_FN o8_u o8_dynamic_encode(o8_f x, float gain, bool is_signed, o8_u dither) {
+O8_FN o8_u o8_dynamic_encode(o8_f x, float gain, bool is_signed, bool headroom, o8_u dither) {
     if (is_signed) {
-        o8_f rank = o8_min(o8_dynamic_rank(o8_abs(x) * gain, &o8_signed_segments), o8_splat(128));
+        o8_f magnitude = o8_abs(x) * gain;
+        o8_f rank = o8_min(o8_dynamic_rank(magnitude, true, headroom),
+                           magnitude * (1 / o8_dynamic_first(true)));
         return o8_round_about_128(o8_with_sign(rank, o8_bits(x)) - 1.0F, 1, dither);
     }
-    o8_f rank = o8_min(o8_dynamic_rank(x * gain, &o8_unsigned_segments), o8_splat(255));
-    rank = o8_from_bits(o8_zero_where_zero(o8_bits(x), o8_bits(o8_max(rank, o8_splat(1)))));
-    return o8_round_about_128(rank - 128.0F, 1, dither);
+    /* A shade above the first entry, so that nothing positive rounds to zero. */
+    o8_f magnitude = o8_max(x * gain, o8_splat(o8_dynamic_first(false) * 1.0001F));
+    o8_f rank = o8_dynamic_rank(magnitude, false, headroom);
+    return o8_zero_where_zero(o8_bits(x), o8_round_about_128(rank - 128.0F, 1, dither));
 }
 
-/* The float n + k + 0.5 has the decade in its exponent and 1 + (k + 0.5) / n as its mantissa. */
+/* An entry is (9 * place + offset) * unit, where place = m * (1 + (k + 0.5) / n) for m = 2^(i + 1).
+ * Its exponent thus names the decade. Zero and one are eight binades apart, and share a line. */
+typedef struct o8_dynamic_decades {
+    float offset[8], unit[8];
+} o8_dynamic_decades;
+
+#define O8_DECADES(zero, one)                                                                      \
+    {                                                                                              \
+        {-16, -32, -64, -128, -256, -512, -1024, -9 * (zero)}, {                                   \
+            1e-7F / 2, 1e-6F / 4, 1e-5F / 8, 1e-4F / 16, 1e-3F / 32, 1e-2F / 64, 1e-1F / 128,      \
+                1 / (9 * ((one) - (zero)))                                                         \
+        }                                                                                          \
+    }
+
+O8_TABLE o8_dynamic_decades o8_signed_decades = O8_DECADES(1.0F, 257.0F);
+O8_TABLE o8_dynamic_decades o8_unsigned_decades = O8_DECADES(1.5F, 256.5F);
+
 O8_FN o8_f o8_dynamic_decode(o8_u code, o8_scale scale, bool is_signed) {
-    o8_f signed_rank = is_signed ? o8_to_float(code) - 127.0F : o8_to_float(code);
-    o8_f magnitude = is_signed ? o8_abs(signed_rank) : signed_rank;
-    o8_u entry = o8_bits(magnitude + (is_signed ? 0.5F : 1.5F));
-    o8_u decade = (entry >> 23) - (is_signed ? 127U : 128U);
-    o8_f mantissa = o8_from_bits((entry & 0x7fffffU) | O8_ONE_BITS);
-    o8_f value = o8_fma(mantissa, o8_splat(9), o8_splat(-8)) * o8_lookup8(o8_decade_tenths, decade);
-    value =
-        o8_from_bits(o8_zero_where_zero(o8_bits(magnitude), o8_bits(o8_min(value, o8_splat(1)))));
-    value = value * o8_bits_float(scale.top);
-    return is_signed ? o8_with_sign(value, o8_bits(signed_rank)) : value;
+    const o8_dynamic_decades *decades = is_signed ? &o8_signed_decades : &o8_unsigned_decades;
+    o8_f rank = is_signed ? o8_to_float(code) - 127.0F : o8_to_float(code);
+    o8_f place = is_signed ? o8_fma(o8_abs(rank), o8_splat(2), o8_splat(1)) : rank + 1.5F;
+    o8_u decade = o8_bits(place) >> 23;
+    o8_f value = o8_fma(place, o8_splat(9), o8_lookup8(decades->offset, decade)) *
+                 o8_lookup8(decades->unit, decade) * o8_bits_float(scale.top);
+    return is_signed ? o8_with_sign(value, o8_bits(rank)) : value;
 }
 
 #endif

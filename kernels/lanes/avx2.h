@@ -4,7 +4,7 @@
 
 #include <immintrin.h>
 
-enum { O8_WIDTH = 8, O8_PACK = 2 };
+enum { O8_WIDTH = 8, O8_PACK = 4 };
 #include "kernels/lanes/vector.h"
 
 typedef o8_u o8_mask;
@@ -54,9 +54,12 @@ O8_FN void o8_unpack_u8(o8_u *lanes, const void *bytes) {
 }
 
 O8_FN void o8_unpack_high16(o8_u *lanes, const void *bytes) {
-    __m256i halves = _mm256_permute4x64_epi64(_mm256_loadu_si256((const __m256i_u *)bytes), 0xd8);
-    lanes[0] = (o8_u)_mm256_unpacklo_epi16(_mm256_setzero_si256(), halves);
-    lanes[1] = (o8_u)_mm256_unpackhi_epi16(_mm256_setzero_si256(), halves);
+    /* Both halves of the register get all eight elements, and each picks its four. */
+    __m256i to_high_halves = (__m256i)(o8_iota() * 0x02020000U + 0x01008080U);
+    O8_EACH_VECTOR (i) {
+        __m256i twice = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i_u *)bytes + i));
+        lanes[i] = (o8_u)_mm256_shuffle_epi8(twice, to_high_halves);
+    }
 }
 
 O8_FN void o8_unpack_f16(o8_f *lanes, const void *bytes) {
@@ -70,15 +73,19 @@ O8_FN void o8_pack_truncated_f16(void *bytes, const o8_f *lanes) {
 }
 
 O8_FN void o8_pack_u8(void *bytes, const o8_u *lanes) {
-    __m256i halves = _mm256_packus_epi32((__m256i)lanes[0], (__m256i)lanes[1]);
-    __m256i order = _mm256_setr_epi32(0, 4, 1, 5, 0, 0, 0, 0);
-    __m256i packed = _mm256_permutevar8x32_epi32(_mm256_packus_epi16(halves, halves), order);
-    _mm_storeu_si128((__m128i_u *)bytes, _mm256_castsi256_si128(packed));
+    __m256i first = _mm256_packus_epi32((__m256i)lanes[0], (__m256i)lanes[1]);
+    __m256i second = _mm256_packus_epi32((__m256i)lanes[2], (__m256i)lanes[3]);
+    __m256i order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
+    _mm256_storeu_si256(bytes,
+                        _mm256_permutevar8x32_epi32(_mm256_packus_epi16(first, second), order));
 }
 
 O8_FN void o8_pack_high16(void *bytes, const o8_u *lanes) {
-    __m256i halves = _mm256_packus_epi32((__m256i)(lanes[0] >> 16), (__m256i)(lanes[1] >> 16));
-    _mm256_storeu_si256((__m256i_u *)bytes, _mm256_permute4x64_epi64(halves, 0xd8));
+    for (int i = 0; i < O8_PACK; i += 2) {
+        __m256i halves =
+            _mm256_packus_epi32((__m256i)(lanes[i] >> 16), (__m256i)(lanes[i + 1] >> 16));
+        _mm256_storeu_si256((__m256i_u *)bytes + i / 2, _mm256_permute4x64_epi64(halves, 0xd8));
+    }
 }
 
 #endif

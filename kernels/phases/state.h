@@ -95,11 +95,6 @@ O8_FN o8_block_bounds o8_bound_block(const o8_formats *formats, const o8_extents
     return bounds;
 }
 
-typedef struct o8_encoder {
-    o8_scale scale;
-    float gain;
-} o8_encoder;
-
 typedef struct o8_encoders {
     o8_encoder state[O8_MAX_STATES];
 } o8_encoders;
@@ -129,7 +124,7 @@ O8_FN o8_encoders o8_settle_scales(const o8_blocks *state, const o8_formats *for
     return encoders;
 }
 
-/* Which dither a tensor's state gets. */
+/* Which dither a tensor's state gets. It is on in steps, and only there. */
 typedef struct o8_dithering {
     bool on;
     uint32_t phase[O8_MAX_STATES];
@@ -137,11 +132,11 @@ typedef struct o8_dithering {
 } o8_dithering;
 
 O8_FN void o8_store_codes(void *array, o8_format format, o8_place place, const o8_u *number,
-                          o8_encoder encoder, o8_dither *dither) {
+                          o8_encoder encoder, bool in_step, o8_dither *dither) {
     o8_u code[O8_PACK];
     O8_EACH_VECTOR (i) {
         // NOLINTNEXTLINE(clang-analyzer-core.CallAndMessage): the same loops have filled `number`
-        code[i] = o8_encode(format, number[i], encoder.scale, encoder.gain, o8_dither_next(dither));
+        code[i] = o8_encode(format, number[i], encoder, in_step, o8_dither_next(dither));
     }
     o8_store(array, o8_code_width(format.code), place, code);
 }
@@ -159,9 +154,9 @@ O8_FN void o8_encode_block(const o8_blocks *state, const o8_formats *formats,
                                                  : o8_no_dither(O8_DITHER_PLUS_128));
     O8_EACH_CHUNK (chunk, cursor) {
         o8_place place = o8_place_of(cursor, chunk, regular);
-        O8_EACH_STATE(formats->count,
-                      o8_store_codes(state->values[s], formats->state[s], place,
-                                     pending->number[chunk][s], encoders->state[s], &dither[s]));
+        O8_EACH_STATE(formats->count, o8_store_codes(state->values[s], formats->state[s], place,
+                                                     pending->number[chunk][s], encoders->state[s],
+                                                     dithering->on, &dither[s]));
     }
 }
 
