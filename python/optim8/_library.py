@@ -2,6 +2,7 @@
 their sizes."""
 
 import ctypes
+import functools
 import sys
 from ctypes import (
     POINTER,
@@ -202,6 +203,10 @@ c.o8_step.argtypes = (
 )
 c.o8_state_to_f32.argtypes = (Device, POINTER(Param), Arrays, c_void_p)
 c.o8_state_from_f32.argtypes = (Device, POINTER(Param), Arrays, c_int64, c_void_p)
+c.o8_optimizer_create.argtypes = (POINTER(c_void_p), POINTER(Options), POINTER(Config))
+c.o8_optimizer_step_state.argtypes = c.o8_optimizer_destroy.argtypes = (c_void_p,)
+c.o8_optimizer_step_state.restype = POINTER(StepState)
+c.o8_optimizer_destroy.restype = None
 c.o8_quantize.argtypes = (Device, c_void_p, c_int, POINTER(Quantized), c_void_p, c_void_p)
 c.o8_dequantize.argtypes = (Device, POINTER(Quantized), c_void_p, c_int, c_void_p)
 
@@ -225,10 +230,25 @@ def default_config() -> Config:
     return config
 
 
+@functools.cache
+def first_dynamic_scale() -> float:
+    """The one that stands in for a loss_scale of 0. Only a handle tells it before a step."""
+    config, handle = default_config(), c_void_p()
+    config.dynamic_loss_scale = True
+    check(c.o8_optimizer_create(handle, default_options("sgd"), config))
+    scale: float = c.o8_optimizer_step_state(handle).contents.loss_scale
+    c.o8_optimizer_destroy(handle)
+    return scale
+
+
 def describe_state(tensor: Tensor, options: Options) -> State:
     state = State()
     check(c.o8_state_init(state, ctypes.sizeof(state), tensor, options))
     return state
+
+
+def names_in(state: State) -> list[str]:
+    return [name.decode() for name in state.names[: state.count]]
 
 
 def make_param(tensor: Tensor, options: Options, state: State) -> Param:

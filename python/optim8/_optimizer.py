@@ -6,10 +6,12 @@ from typing import Any, ClassVar, overload
 import torch
 from torch.optim.optimizer import ParamsT
 
+from . import _library as lib
 from . import _own_format, _state_dict
 from ._geometry import local
 from ._options import (
     IMPLEMENTATION_KEYS,
+    SHARED_KEYS,
     STEP_KEYS,
     Group,
     GroupOptions,
@@ -47,10 +49,22 @@ class Optimizer(torch.optim.Optimizer):
         self._stepper = Stepper(self._rule)
         super().__init__(params, hyperparameters | defaults)
 
+    def _refuse_inherited_width(self, group: Group) -> None:
+        """A group may ask for another width than the class's. But one that has all our keys got
+        them from an optimizer, and its width is likely just that one's default."""
+        if group.keys() >= SHARED_KEYS and self._fixed_bits not in (None, group["optim_bits"]):
+            raise ValueError(
+                f"this group has an optimizer's settings, and their optim_bits="
+                f"{group['optim_bits']!r} contradicts {type(self).__name__}: pass a group without "
+                "optim_bits, or with only the keys that you mean to set"
+            )
+
     def add_param_group(self, param_group: Group) -> None:
-        if self.param_groups and isinstance(param_group, dict):
-            for key in STEP_KEYS:  # the defaults are stale if these were loaded or changed
-                param_group.setdefault(key, self.param_groups[0][key])
+        if isinstance(param_group, dict):  # torch refuses anything else
+            self._refuse_inherited_width(param_group)
+            if self.param_groups:
+                for key in STEP_KEYS:  # the defaults are stale if these were loaded or changed
+                    param_group.setdefault(key, self.param_groups[0][key])
         super().add_param_group(param_group)
         try:
             options = GroupOptions(self._rule, param_group)
@@ -106,7 +120,7 @@ class Optimizer(torch.optim.Optimizer):
         current = self._main_runner().field("loss_scale", torch.float32)
         if not group["dynamic_loss_scale"]:
             return torch.full_like(current, group["loss_scale"] or 1)
-        return torch.where(current > 0, current, group["loss_scale"] or 65536.0)
+        return torch.where(current > 0, current, group["loss_scale"] or lib.first_dynamic_scale())
 
     def _saved_step_state(self) -> list[int]:
         return self._main_runner().saved() if self._stepper.runners else [0] * _STEP_STATE_WORDS

@@ -72,6 +72,7 @@ STEP_KEYS = (
     "backoff_factor",
     "growth_interval",
 )
+SHARED_KEYS = {"lr", *STORAGE_KEYS, *STEP_KEYS}  # every group has them, whatever the rule
 _SAME_NAME = (
     "weight_decay",
     "decoupled_weight_decay",
@@ -104,6 +105,13 @@ def refuse_unsupported(keywords: Mapping[str, Any]) -> None:
     for key, (supported, reason) in _UNSUPPORTED.items():
         if keywords.get(key, supported) != supported:
             raise ValueError(f"{key}={keywords[key]!r} is not supported: {reason}")
+
+
+def _incomplete(missing: Collection[str]) -> ValueError:
+    return ValueError(
+        f"a parameter group lacks {', '.join(sorted(missing))}: "
+        "add groups with add_param_group(), which fills in the defaults, and delete no option"
+    )
 
 
 def shared_defaults(rule: str) -> Group:
@@ -204,6 +212,8 @@ class GroupOptions:
     for the same state."""
 
     def __init__(self, rule: str, group: Group) -> None:
+        if missing := SHARED_KEYS - group.keys():
+            raise _incomplete(missing)
         self.rule = rule
         self.options = lib.default_options(rule)
         self.config = lib.default_config()
@@ -228,7 +238,10 @@ class GroupOptions:
 
     def follow(self, group: Group) -> "GroupOptions":
         """These options brought up to date, or new ones if the state has to change."""
-        values = self._values_of(group)
+        try:
+            values = self._values_of(group)
+        except KeyError:
+            raise _incomplete(self._keys - group.keys()) from None
         if len(group) != self._key_count:
             return GroupOptions(self.rule, group)
         if values == self._seen:

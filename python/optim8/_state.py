@@ -14,6 +14,7 @@ import torch
 
 from . import _library as lib
 from ._geometry import Geometry, as_dtensor, local
+from ._variants import ARRAY_NAMES, options_for
 
 ParamState = dict[str, Any]
 Moments = dict[str, torch.Tensor]  # local, by the library's names for them
@@ -25,15 +26,11 @@ PLAIN = "none"
 _ARRAY_DTYPES = {1: torch.uint8, 2: torch.int16, 4: torch.float32, 8: torch.float64}
 _RESIDUAL_DTYPES = {1: torch.int8, 2: torch.int16}
 _NOT_ARRAYS = (*HEADER, "scales", "residual", "history", "format", "codec", "order")
-_MOMENTS = (
-    *("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "exp_avg_slow", "sum"),
-    *("square_avg", "variance", "grad_avg", "momentum_buffer"),
-)
 
 
 def is_callers(key: str) -> bool:
     """Frameworks keep things of their own in an optimizer's state, and those are carried along."""
-    return key not in _NOT_ARRAYS and key.removesuffix(CODES) not in _MOMENTS
+    return key not in _NOT_ARRAYS and key.removesuffix(CODES) not in ARRAY_NAMES
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,7 +48,7 @@ class Layout:
         self.options = options
         self.tensor = geometry.describe()
         self.state = state = lib.describe_state(self.tensor, options)
-        self.names: list[str] = [name.decode() for name in state.names[: state.count]]
+        self.names = lib.names_in(state)
         self.codec = lib.CODECS[state.codec] if state.bits == 8 and state.count else PLAIN
 
         # An empty shard's sizes say nothing, so they are taken from the whole.
@@ -195,7 +192,7 @@ def check_format(state: ParamState, name: str) -> None:
 
 
 def array_names(state: ParamState) -> set[str]:
-    return {key.removesuffix(CODES) for key in state}.intersection(_MOMENTS)
+    return {key.removesuffix(CODES) for key in state}.intersection(ARRAY_NAMES)
 
 
 def moments_of(state: ParamState, geometry: Geometry, rule: str) -> Moments:
@@ -214,12 +211,9 @@ def moments_of(state: ParamState, geometry: Geometry, rule: str) -> Moments:
         raise ValueError(
             f"{geometry.name}: the state is for a tensor of {len(state['order'])} dimensions"
         )
-    options = lib.default_options(rule)
+    options = options_for(names, rule, geometry.name)
     options.state_bits = 8
     options.codec = lib.CODECS.index(state["codec"])
-    options.amsgrad = "max_exp_avg_sq" in names
-    options.centered = "variance" in names
-    options.momentum = 0.5 if "momentum_buffer" in names else 0
     # Only the weight's shape matters, and an f64 one would not be allowed codes.
     stand_in = geometry.param.float() if geometry.param.dtype == torch.float64 else geometry.param
     stored = Layout(

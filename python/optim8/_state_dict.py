@@ -10,6 +10,7 @@ from ._geometry import Geometry
 from ._options import IMPLEMENTATION_KEYS, STEP_KEYS, STORAGE_KEYS, Group, GroupOptions
 from ._state import Layout, ParamState, array_names, check_format, conformed, moments_of, state_from
 from ._stepper import States, check_step_options, name_of
+from ._variants import check_arrays
 
 StateDict = dict[str, Any]
 Target = Literal["torch", "bitsandbytes"]
@@ -21,24 +22,6 @@ STEP_STATE_KEY = "step_state"
 # Keys of other optimizers' groups that would change or break this one if they were kept.
 _FOREIGN_KEYS = ("alpha", "t_alpha", "t_beta3", "eps", *IMPLEMENTATION_KEYS)
 
-# The arrays that a rule's state always has, then those that it may have.
-_ADAM = ({"exp_avg", "exp_avg_sq"}, {"max_exp_avg_sq"})
-_ARRAYS: dict[str, tuple[set[str], set[str]]] = {
-    "ademamix": ({"exp_avg", "exp_avg_sq", "exp_avg_slow"}, set()),
-    "rmsprop": (set(), {"square_avg", "variance", "grad_avg", "momentum_buffer"}),
-    "sgd": (set(), {"momentum_buffer"}),
-    "lars": (set(), {"momentum_buffer"}),
-    "lion": ({"exp_avg"}, set()),
-    "adagrad": ({"sum"}, set()),
-}
-
-
-def _check_arrays(names: set[str], rule: str, name: str) -> None:
-    always, maybe = _ARRAYS.get(rule, _ADAM)
-    lacks_squares = rule == "rmsprop" and not names & {"square_avg", "variance"}
-    if lacks_squares or not always <= names <= always | maybe:
-        raise ValueError(f"{name}: the state has {sorted(names)}, which is not the state of {rule}")
-
 
 def _merged_group(
     current: Group, saved: Group, defaults: Group, rule: str, from_bitsandbytes: bool
@@ -49,7 +32,7 @@ def _merged_group(
         if from_bitsandbytes or _bitsandbytes_format.is_group(saved, rule):
             saved = _bitsandbytes_format.import_group(saved, rule)
         saved = {key: saved[key] for key in saved if key in defaults or key not in _FOREIGN_KEYS}
-    kept = {key: current[key] for key in defaults}
+    kept = {key: current.get(key, default) for key, default in defaults.items()}
     # Whether gradients get zeroed is the training loop's affair, and torch's AdamW stays decoupled.
     ignored = [STEP_STATE_KEY, "zero_grad"]
     if is_foreign and rule == "adamw":
@@ -67,7 +50,7 @@ def _loaded_state(
         state = _own_format.unpacked(saved, geometry.name)
         check_format(state, geometry.name)
         state = _own_format.without_leftovers(state, current, geometry.name)
-        _check_arrays(array_names(state), rule, geometry.name)
+        check_arrays(array_names(state), rule, geometry.name)
         loaded = conformed(_own_format.placed(state, current, layout, rule), layout, rule)
         # A dict that this optimizer gave out may have had other state laid over it.
         if state["step"] is not current.get("step"):
@@ -75,7 +58,7 @@ def _loaded_state(
         return loaded
     else:
         moments, step = _torch_format.import_state(saved, geometry)
-    _check_arrays(set(moments), rule, geometry.name)
+    check_arrays(set(moments), rule, geometry.name)
     return state_from(layout, moments, step)
 
 

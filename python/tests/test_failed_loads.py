@@ -44,6 +44,7 @@ DAMAGE = [
     ("torch", _edit(exp_avg=lambda values: values * math.nan), "vector"),
     ("torch", _edit(exp_avg_sq=torch.neg), "vector.*negative"),
     ("torch", _edit(exp_avg_sq=None), "vector: .*not the state of adamw"),
+    ("torch", _edit(sum=torch.ones(5000)), "vector: .*'sum'.*not the state of adamw"),
     ("torch", _edit(mu_product=torch.tensor(0.5)), "vector: mu_product"),
     ("torch", _edit(step=-1), "vector.*step"),
     ("torch", _edit(step=None), "vector: .*lacks step"),

@@ -248,6 +248,45 @@ def test_step_wide_options_must_agree_and_a_refused_group_is_not_added():
         train(optimizer, 1)
 
 
+@pytest.mark.parametrize(("donor", "heir"), [("AdamW", "AdamW8bit"), ("AdamW8bit", "AdamW32bit")])
+def test_another_optimizers_groups_do_not_overrule_the_class(donor, heir):
+    groups = getattr(optim8, donor)([param := constant_param()], lr=0.5).param_groups
+    with pytest.raises(ValueError, match=f"optim_bits=.* contradicts {heir}"):
+        getattr(optim8, heir)(groups)
+    with pytest.raises(ValueError, match=f"optim_bits=.* contradicts {heir}"):
+        getattr(optim8, heir)([constant_param()]).add_param_group(groups[0])
+    assert getattr(optim8, donor)(groups).param_groups[0]["lr"] == 0.5
+    del groups[0]["optim_bits"]
+    step_with(optimizer := getattr(optim8, heir)(groups), 1)
+    assert ("exp_avg_codes" in optimizer.state[param]) == (heir == "AdamW8bit")
+
+
+def test_a_group_may_ask_for_another_width_than_its_class():
+    wide = {"params": [constant_param()], "optim_bits": 32}
+    optimizer = optim8.AdamW8bit([{"params": [constant_param()]}, wide])
+    assert [optimizer.state[each]["codec"] for each in train(optimizer, 1)] == ["adaptive", "none"]
+
+
+def test_a_group_appended_by_hand_is_refused_with_advice():
+    train(optimizer := build("AdamW", random_params()), 1)
+    optimizer.param_groups.append({"params": [late := constant_param()], "lr": 0.5})
+    before = snapshot(optimizer)
+    with pytest.raises(ValueError, match=r"lacks .*optim_bits.*add_param_group"):
+        train(optimizer, [1])
+    assert same_bits(snapshot(optimizer), before)
+    optimizer.add_param_group(optimizer.param_groups.pop())
+    step_with(optimizer, 1)
+    torch.testing.assert_close(late, torch.full_like(late, -0.5))
+
+
+@pytest.mark.parametrize("key", ["lr", "betas", "seed"])
+def test_a_deleted_option_is_named(key):
+    train(optimizer := build("AdamW", random_params()), 1)
+    del optimizer.param_groups[0][key]
+    with pytest.raises(ValueError, match=f"lacks {key}:"):
+        optimizer.step()
+
+
 def test_groups_may_carry_the_users_own_keys():
     optimizer = build("AdamW", [{"params": random_params(), "name": "body"}])
     for step in range(3):
