@@ -45,6 +45,7 @@ class Case(NamedTuple):
     groups: int = 1
     sharded: bool = False
     changing: bool = False  # another tensor has no gradient in each step
+    moving: bool = False  # the gradients are at other addresses in each step
 
 
 def make_params(case: Case) -> list[torch.nn.Parameter]:
@@ -63,11 +64,14 @@ def microseconds_a_tensor(contender: str, case: Case, repeats: int) -> float:
     params = make_params(case)
     optimizer = build([{"params": params[first :: case.groups]} for first in range(case.groups)])
     optimizer.step()
+    spares: list[torch.Tensor | None] = [torch.ones_like(param) for param in params]
     times = []
     with left_out(owner, name):
         for repeat in range(repeats):
             for group in optimizer.param_groups:  # as a scheduler would
                 group["lr"] = 1 / (1000 + repeat)
+            for index, param in enumerate(params if case.moving else ()):
+                param.grad, spares[index] = spares[index], param.grad
             param = params[repeat % len(params)]
             if case.changing:
                 param.grad = None
@@ -93,6 +97,7 @@ def main() -> None:
         f"{count} tensors, one group": Case(count),
         f"{count} tensors, a group each": Case(count, groups=count),
         f"{count} tensors, a changing set": Case(count, changing=True),
+        f"{count} tensors, new gradients": Case(count, moving=True),
         f"{count} DTensors, one group": Case(count, sharded=True),
         "1 tensor": Case(1),
     }

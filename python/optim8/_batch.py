@@ -2,24 +2,24 @@
 
 import ctypes
 from array import array
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from . import _library as lib
 from ._binding import Binding
-from ._footprint import Footprint, Tensors
+from ._footprint import Footprint
 from ._geometry import Geometry, local
 
 ByPosition = Sequence[Any] | Mapping[int, Any]
 
 
-def _set_column(structs: "ctypes.Array[Any]", offset: int, addresses: Sequence[int]) -> None:
-    """Sets the pointer at this offset in all the structs."""
+def _column(structs: "ctypes.Array[Any]", offset: int) -> memoryview:
+    """The pointer at this offset in all the structs."""
     words = memoryview(structs).cast("B").cast("Q")
-    words[offset // words.itemsize :: len(words) // len(structs)] = array("Q", addresses)
+    return words[offset // words.itemsize :: len(words) // len(structs)]
 
 
 class Batch:
@@ -28,9 +28,7 @@ class Batch:
     def __init__(self, bindings: list[Binding]) -> None:
         self.bindings = bindings
         self.device = bindings[0].device
-        self.is_sharded = any(
-            each.mesh is not None and each.tensor.global_rows for each in bindings
-        )
+        self.is_sharded = any(each.is_sharded for each in bindings)
         self._positions = [each.position for each in bindings]
         self._footprint = Footprint.joined([each.footprint for each in bindings])
         self._copied = [row for row, each in enumerate(bindings) if each.needs_copies]
@@ -43,36 +41,44 @@ class Batch:
             b"".join([each.param_record for each in bindings])
         )
         first, size = ctypes.addressof(self._tensors), ctypes.sizeof(lib.Tensor)
-        _set_column(self.records, lib.Param.tensor.offset, range(first, first + count * size, size))
+        pointers = array("Q", range(first, first + count * size, size))
+        _column(self.records, lib.Param.tensor.offset)[:] = pointers
+        self._weights = _column(self._tensors, lib.Tensor.weight.offset)
+        self._grads = _column(self._tensors, lib.Tensor.grad.offset)
 
-    def _pick(self, values: ByPosition) -> list[Any]:
-        if isinstance(values, list) and len(values) == len(self._positions):
+        self.workspace = lib.Workspace()  # the runner supplies the memory
+        lib.check(lib.c.o8_workspace_describe(self.workspace, self.records, count))
+
+    def pick(self, values: ByPosition) -> list[Any]:
+        if type(values) is list and len(values) == len(self._positions):
             return values
         return list(map(values.__getitem__, self._positions))
 
     def follow(self, params: ByPosition, grads: ByPosition, states: ByPosition) -> bool:
         """Takes the addresses of weights and gradients. False if anything else has changed."""
-        addresses = self._footprint.match(Tensors(*map(self._pick, (params, grads, states))))
-        if addresses is None:
+        found = self._footprint.match(self.pick(params), self.pick(grads), self.pick(states))
+        if found is None:
             return False
-        _set_column(self._tensors, lib.Tensor.weight.offset, addresses.weights)
-        _set_column(self._tensors, lib.Tensor.grad.offset, addresses.grads)
+        addresses, count = array("Q", found), len(self._positions)
+        self._weights[:], self._grads[:] = addresses[:count], addresses[count:]
         return True
 
-    @contextmanager
-    def writing(self, params: ByPosition, grads: ByPosition, zero_grad: bool) -> Iterator[None]:
-        """Goes round the library's step, which needs dense memory and is hidden from autograd."""
-        copies = [
-            _Copies(self._tensors[row], params[self._positions[row]], grads[self._positions[row]])
+    def use_copies(self, params: ByPosition, grads: ByPosition) -> list["Copies"]:
+        """For the tensors that the library cannot step where they are."""
+        return [
+            Copies(self._tensors[row], params[self._positions[row]], grads[self._positions[row]])
             for row in self._copied
         ]
-        yield
-        for each in copies:
-            each.write_back(zero_grad)
-        torch.autograd.graph.increment_version(self._pick(params))
 
 
-class _Copies:
+def batches_of(bindings: list[Binding]) -> list[Batch]:
+    by_device = defaultdict(list)
+    for binding in bindings:
+        by_device[binding.device].append(binding)
+    return list(map(Batch, by_device.values()))
+
+
+class Copies:
     """Dense stand-ins, for a weight with gaps in its memory or a gradient in another order."""
 
     def __init__(self, tensor: lib.Tensor, param: torch.Tensor, grad: torch.Tensor) -> None:

@@ -3,7 +3,7 @@
 import torch
 
 from . import _library as lib
-from ._footprint import Footprint, Tensors
+from ._footprint import Footprint
 from ._geometry import Geometry, as_dtensor, local
 from ._options import GroupOptions
 from ._state import Layout, ParamState, conformed
@@ -72,13 +72,10 @@ class Binding:
         self.tensor = layout.tensor
         self.tensor.id = position + 1
         self.tensor.grad_dtype = lib.DTYPES[part.dtype]
+        self.is_sharded = self.mesh is not None and self.tensor.global_rows > 0
         self._param = layout.param()  # keeps alive what the records point at
         self.tensor_record, self.param_record = bytes(self.tensor), bytes(self._param)
-
-        is_spread = any(local(each) is not each for each in (param, grad, *state.values()))
-        self.footprint = Footprint.of_one(
-            Tensors([param], [grad], [state]), tuple(layout.buffers), is_spread
-        )
+        self.footprint = Footprint.of_one(param, grad, state, tuple(layout.buffers))
 
     def holds(self, param: torch.Tensor, grad: torch.Tensor, state: ParamState) -> bool:
-        return self.footprint.match(Tensors([param], [grad], [state])) is not None
+        return self.footprint.match([param], [grad], [state]) is not None

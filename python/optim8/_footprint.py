@@ -5,64 +5,64 @@ tensors at once: the loops then run in C, and each goes over little memory.
 """
 
 import functools
-from collections.abc import Hashable, Iterable, Iterator
-from itertools import chain, repeat
-from operator import attrgetter, eq, itemgetter, mul, ne
-from typing import NamedTuple
+from collections.abc import Hashable, Iterable
+from itertools import chain, compress, repeat
+from operator import attrgetter, eq, itemgetter, mul
 
 import torch
 
+from ._geometry import local
 from ._state import HEADER, ParamState
 
+_flat = chain.from_iterable
 _address = torch.Tensor.data_ptr
 _offset = torch.Tensor.storage_offset
 _size = attrgetter("nbytes")
 _itemsize = attrgetter("itemsize")
 _header = itemgetter(*HEADER)
-_FORM = (attrgetter("shape"), torch.Tensor.stride, attrgetter("dtype"), torch.Tensor.get_device)
+_shape = attrgetter("shape")
+_dtype = attrgetter("dtype")
+_stride = torch.Tensor.stride
+_device = torch.Tensor.get_device
+
+Tensors = list[torch.Tensor]
+Column = tuple[Hashable, ...]
 
 
-class Tensors(NamedTuple):
-    weights: list[torch.Tensor]
-    grads: list[torch.Tensor]
-    states: list[ParamState]
-
-
-class Addresses(NamedTuple):
-    """Of weights and gradients, which may move from step to step."""
-
-    weights: list[int]
-    grads: list[int]
-
-
-def _local_parts(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+def _local_parts(tensors: Tensors) -> Tensors:
     return list(map(getattr, tensors, repeat("_local_tensor"), tensors))
 
 
-def _have_memory(tensors: list[torch.Tensor], addresses: list[int]) -> Iterable[bool]:
+def _any_freed(tensors: Tensors, addresses: list[int]) -> bool:
     """Once its storage is freed, a tensor's address is its bare offset, which is under 1 TB."""
-    if min(addresses, default=0) >= 1 << 40:
-        return repeat(True, len(tensors))
-    return map(ne, addresses, map(mul, map(_offset, tensors), map(_itemsize, tensors)))
+    if min(addresses) >= 1 << 40:
+        return False
+    offsets = map(mul, map(_offset, tensors), map(_itemsize, tensors))
+    return any(map(torch.Tensor.numel, compress(tensors, map(eq, addresses, offsets))))
 
 
-@functools.lru_cache(maxsize=4096, typed=True)
-def _shared(value: Hashable) -> Hashable:
-    """One object for equal values, which then stays in the processor's cache."""
-    return value
+@functools.lru_cache(maxsize=4096)
+def _shared(column: Column) -> Column:
+    """One object for equal columns, which then stays in the processor's cache."""
+    return column
 
 
 class Footprint:
     def __init__(self, array_keys: list[tuple[str, ...]], any_spread: bool) -> None:
         self._array_keys = array_keys
         self._any_spread = any_spread
-        self._columns: list[list[Hashable]] = []
+        self._columns: list[Column] = []  # of one tensor, to be joined with others'
+        self._known: list[Hashable] = []  # the columns of all tensors, end to end
 
     @staticmethod
-    def of_one(tensors: Tensors, array_keys: tuple[str, ...], is_spread: bool) -> "Footprint":
+    def of_one(
+        weight: torch.Tensor, grad: torch.Tensor, state: ParamState, array_keys: tuple[str, ...]
+    ) -> "Footprint":
+        is_spread = any(local(each) is not each for each in (weight, grad, *state.values()))
         footprint = Footprint([array_keys], is_spread)
-        columns = footprint._look_at(tensors, Addresses([], []))
-        footprint._columns = [list(map(_shared, column)) for column in columns]
+        _, columns = footprint._look_at([weight], [grad], [state])
+        footprint._columns = [_shared(tuple(column)) for column in columns]
+        footprint._known = list(_flat(footprint._columns))
         return footprint
 
     @staticmethod
@@ -71,36 +71,39 @@ class Footprint:
             [keys for part in parts for keys in part._array_keys],
             any(part._any_spread for part in parts),
         )
-        columns = zip(*[part._columns for part in parts], strict=True)
-        footprint._columns = [list(chain.from_iterable(column)) for column in columns]
+        footprint._known = list(_flat(_flat(zip(*[part._columns for part in parts], strict=True))))
         return footprint
 
-    def _look_at(self, tensors: Tensors, found: Addresses) -> Iterator[Iterable[Hashable]]:
-        weights, grads, states = tensors
+    def _look_at(
+        self, weights: Tensors, grads: Tensors, states: list[ParamState]
+    ) -> tuple[Tensors, list[Iterable[Hashable]]]:
+        """This rank's weights followed by its gradients, and a column for each property."""
         pairs = zip(states, self._array_keys, strict=True)
         arrays = [state[key] for state, keys in pairs for key in keys]
+        placements: Iterable[Hashable] = repeat(None, len(grads))
         if self._any_spread:
-            yield map(getattr, grads, repeat("placements"), repeat(None))
+            placements = map(getattr, grads, repeat("placements"), repeat(None))
             weights, grads, arrays = map(_local_parts, (weights, grads, arrays))
-        else:
-            yield repeat(None, len(grads))
-        for each, addresses in zip((weights, grads), found, strict=True):
-            for property_of in _FORM:
-                yield map(property_of, each)
-            addresses += map(_address, each)
-            yield _have_memory(each, addresses)
-        yield map(len, states)
-        yield map(_address, arrays)
-        yield map(_size, arrays)  # a smaller tensor may have been given the same address
-        yield map(_address, chain.from_iterable(map(_header, states)))
+        return weights + grads, [
+            *(map(_shape, weights), map(_stride, weights)),
+            *(map(_dtype, weights), map(_device, weights)),
+            *(map(_shape, grads), map(_stride, grads)),
+            *(map(_dtype, grads), map(_device, grads)),
+            placements,
+            map(len, states),
+            map(_address, arrays),
+            map(_size, arrays),  # a smaller tensor may have been given the same address
+            map(_address, _flat(map(_header, states))),
+        ]
 
-    def match(self, tensors: Tensors) -> Addresses | None:
-        """None if anything but those addresses has changed."""
-        found = Addresses([], [])
+    def match(self, weights: Tensors, grads: Tensors, states: list[ParamState]) -> list[int] | None:
+        """The addresses of the weights and then of the gradients, which may move from step to step.
+        None if anything else has changed."""
         try:
-            for now, known in zip(self._look_at(tensors, found), self._columns, strict=True):
-                if not all(map(eq, now, known)):
-                    return None
+            tensors, columns = self._look_at(weights, grads, states)
+            if not all(map(eq, _flat(columns), self._known)):
+                return None
+            addresses = list(map(_address, tensors))
         except (KeyError, TypeError, RuntimeError):  # binding anew will say what is wrong
             return None
-        return found
+        return None if _any_freed(tensors, addresses) else addresses

@@ -13,9 +13,7 @@ class MeshSums:
 
     def __init__(self, bindings: list[Binding], device: torch.device) -> None:
         self.bindings = bindings
-        sharded = [
-            each.mesh for each in bindings if each.mesh is not None and each.tensor.global_rows
-        ]
+        sharded = [each.mesh for each in bindings if each.mesh is not None and each.is_sharded]
         mesh = sharded[0]
         if any(other != mesh for other in sharded):
             raise ValueError(

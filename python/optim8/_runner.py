@@ -22,6 +22,7 @@ class Runner:
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             raise RuntimeError(f"take a step on {device} before capturing one in a graph")
         self.device = device
+        self._is_cuda = device.type == "cuda"
         self.step_state = torch.zeros(
             ctypes.sizeof(lib.StepState), dtype=torch.uint8, device=device
         )
@@ -34,7 +35,7 @@ class Runner:
         self._warned_of = 0
         self._copied: torch.Event | None = None
         self._host_state = self.step_state
-        if device.type == "cuda":
+        if self._is_cuda:
             self._host_state = torch.zeros_like(self.step_state, device="cpu", pin_memory=True)
         self._seen = lib.StepState.from_address(self._host_state.data_ptr())
 
@@ -51,8 +52,7 @@ class Runner:
         return self.step_state.view(torch.int64).tolist()
 
     def _workspace_for(self, batch: Batch, stream: int | None) -> lib.Workspace:
-        workspace = lib.Workspace()
-        lib.check(lib.c.o8_workspace_describe(workspace, batch.records, len(batch.records)))
+        workspace = batch.workspace
         if self._host_scratch.nbytes < workspace.host.bytes:
             self._host_scratch = self._host_scratch.new_empty(2 * workspace.host.bytes)
         buffers = self._device_scratch.setdefault(stream, [])
@@ -94,7 +94,7 @@ class Runner:
 
     def warn_of_nonfinite(self) -> None:
         """On a GPU the count arrives by a copy that nothing waits for, so the warning is late."""
-        if self.device.type == "cuda":
+        if self._is_cuda:
             if torch.cuda.is_current_stream_capturing() or (
                 self._copied and not self._copied.query()
             ):

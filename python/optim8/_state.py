@@ -8,6 +8,7 @@ format, codec, order              the version, how the arrays are coded, and the
 """
 
 import dataclasses
+import sys
 from typing import Any
 
 import torch
@@ -55,8 +56,8 @@ class Layout:
         whole = lib.describe_state(geometry.describe(whole=True), options)
         shape, size = tuple(geometry.param.shape), geometry.param.numel()
         suffix = "" if self.codec == PLAIN else CODES
-        self.buffers = {
-            name + suffix: _Buffer(
+        self.buffers = {  # each step looks these keys up, which is quickest if they are interned
+            sys.intern(name + suffix): _Buffer(
                 state.values[i], _ARRAY_DTYPES[whole.values[i].bytes // size], shape
             )
             for i, name in enumerate(self.names)

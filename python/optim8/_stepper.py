@@ -1,15 +1,14 @@
 """All that an optimizer derives from its groups and state. It can be dropped and made anew at any
 time, except for the runners' step state."""
 
-from collections import defaultdict
 from collections.abc import MutableMapping
 from itertools import chain, compress, count, repeat
-from operator import attrgetter, is_not, itemgetter
+from operator import is_not, itemgetter
 
 import torch
 
 from . import _library as lib
-from ._batch import Batch, ByPosition
+from ._batch import Batch, ByPosition, batches_of
 from ._binding import Binding
 from ._geometry import Geometry, local
 from ._options import STEP_KEYS, Group, GroupOptions
@@ -62,19 +61,15 @@ def check_steps_alone(options: GroupOptions) -> None:
         )
 
 
-def _scalar_on(device: torch.device, value: torch.Tensor | float | None) -> torch.Tensor | None:
-    if value is None:
-        return None
+def _scalar_on(device: torch.device, value: torch.Tensor | float) -> torch.Tensor:
     scalar = local(torch.as_tensor(value)).reshape(())
     return scalar.to(device, torch.float32, non_blocking=device.type != "cpu")
 
 
 def _grads_of(params: list[torch.Tensor]) -> list[torch.Tensor | None]:
-    grads = map(attrgetter("grad"), params)
-    main_grads = list(map(getattr, params, repeat("main_grad"), repeat(None)))
-    if not any(map(is_not, main_grads, repeat(None))):
-        return list(grads)
-    return [grad if main is None else main for main, grad in zip(main_grads, grads, strict=True)]
+    return [
+        each.grad if (main := getattr(each, "main_grad", None)) is None else main for each in params
+    ]
 
 
 class Stepper:
@@ -84,6 +79,8 @@ class Stepper:
         self._options: list[GroupOptions] = []
         self._bindings: dict[int, Binding] = {}  # by position: frameworks swap the parameters
 
+        self._group_sizes: list[int] = []
+        self._places: list[Place] = []
         self._batches: list[Batch] = []
         self._batches_are_for: object = None
         self._empty: list[int] = []  # positions that the batches leave out for having no elements
@@ -104,8 +101,33 @@ class Stepper:
         return self.runners[device]
 
     def _resize_options(self, groups: list[Group]) -> None:
-        del self._options[len(groups) :]
-        self._options += [GroupOptions(self.rule, group) for group in groups[len(self._options) :]]
+        if len(groups) != len(self._options):
+            kept = self._options[: len(groups)]
+            self._options = kept + [GroupOptions(self.rule, group) for group in groups[len(kept) :]]
+
+    def _bind(
+        self,
+        groups: list[Group],
+        states: States,
+        places: list[Place],
+        params: ByPosition,
+        grads: ByPosition,
+    ) -> list[Batch]:
+        """The slow way, which looks at one tensor at a time."""
+        bindings, state_at = [], {}
+        for position, group_index, index in places:
+            param, grad, options = params[position], grads[position], self._options[group_index]
+            binding = self._bindings.get(position)
+            state = state_at[position] = states.get(param, {})
+            if not (binding and binding.group is options and binding.holds(param, grad, state)):
+                geometry = Geometry.of(param, name_of(groups, group_index, index))
+                binding = Binding(geometry, grad, state, options, position)
+                self._bindings[position], states[param] = binding, state
+            bindings.append(binding)
+        batches = batches_of(bindings)
+        if not all(batch.follow(params, grads, state_at) for batch in batches):
+            raise RuntimeError("parameters, gradients or state changed while the step was set up")
+        return batches
 
     def _gather(
         self,
@@ -114,28 +136,20 @@ class Stepper:
         places: list[Place],
         params: ByPosition,
         grads: ByPosition,
+        state_at: ByPosition,
     ) -> list[Batch]:
         """First trusts the bindings there are, since checking them all at once is much faster."""
-        for trusting in (True, False):
-            by_device = defaultdict(list)
-            state_at = {}
-            for position, group_index, index in places:
-                param, grad, options = params[position], grads[position], self._options[group_index]
-                binding = self._bindings.get(position)
-                state = state_at[position] = states.get(param, {})
-                if not (
-                    binding
-                    and binding.group is options
-                    and (trusting or binding.holds(param, grad, state))
-                ):
-                    geometry = Geometry.of(param, name_of(groups, group_index, index))
-                    binding = Binding(geometry, grad, state, options, position)
-                    self._bindings[position], states[param] = binding, state
-                by_device[binding.device].append(binding)
-            batches = list(map(Batch, by_device.values()))
+        trusted = [
+            binding
+            for position, group_index, _ in places
+            if (binding := self._bindings.get(position))
+            and binding.group is self._options[group_index]
+        ]
+        if len(trusted) == len(places):
+            batches = batches_of(trusted)
             if all(batch.follow(params, grads, state_at) for batch in batches):
                 return batches
-        raise RuntimeError("parameters, gradients or state changed while the step was set up")
+        return self._bind(groups, states, places, params, grads)
 
     def _update_batches(
         self,
@@ -144,19 +158,40 @@ class Stepper:
         params: list[torch.Tensor],
         grads: list[torch.Tensor | None],
     ) -> None:
+        state_at = list(map(states.get, params))
         has_grad = list(map(is_not, grads, repeat(None)))
-        needed_for = (has_grad, list(map(len, map(_params_of, groups))), self._options.copy())
-        if needed_for == self._batches_are_for and not any(params[i].numel() for i in self._empty):
-            state_at = list(map(states.get, params))
-            if all(batch.follow(params, grads, state_at) for batch in self._batches):
-                return
+        group_sizes = list(map(len, map(_params_of, groups)))
+        needed_for = (has_grad, group_sizes, self._options.copy())
+        if (
+            needed_for == self._batches_are_for
+            and not any(params[i].numel() for i in self._empty)
+            and all(batch.follow(params, grads, state_at) for batch in self._batches)
+        ):
+            return
         self._batches_are_for = None  # in case binding fails
-        places = list(compress(places_in(groups), has_grad))
+        if group_sizes != self._group_sizes:
+            self._group_sizes, self._places = group_sizes, places_in(groups)
+        places = list(compress(self._places, has_grad))
         self._empty = [position for position, _, _ in places if not params[position].numel()]
         if self._empty:
             places = [place for place in places if params[place[0]].numel()]
-        self._batches = self._gather(groups, states, places, params, grads)
+        self._batches = self._gather(groups, states, places, params, grads, state_at)
         self._batches_are_for = needed_for
+
+    def _run(
+        self,
+        groups: list[Group],
+        batch: Batch,
+        config: lib.Config,
+        params: ByPosition,
+        grads: ByPosition,
+    ) -> None:
+        """The library's step needs dense memory, and is hidden from autograd."""
+        copies = batch.use_copies(params, grads)
+        self.runner(batch.device, groups).step(batch, config)
+        for each in copies:
+            each.write_back(config.zero_grad)
+        torch.autograd.graph.increment_version(batch.pick(params))
 
     def step(
         self,
@@ -185,11 +220,13 @@ class Stepper:
             for each, group in zip(options, groups, strict=True):
                 each.set_lr(group["lr"], device)
             config = lib.Config.from_buffer_copy(options[0].config)
-            scale, skip = _scalar_on(device, grad_scale), _scalar_on(device, found_inf)
-            config.grad_scale_pointer = None if scale is None else scale.data_ptr()
-            config.skip_pointer = None if skip is None else skip.data_ptr()
-            with batch.writing(params, grads, config.zero_grad):
-                self.runner(device, groups).step(batch, config)
+            if grad_scale is not None:
+                scale = _scalar_on(device, grad_scale)  # lives until the step is queued
+                config.grad_scale_pointer = scale.data_ptr()
+            if found_inf is not None:
+                skip = _scalar_on(device, found_inf)
+                config.skip_pointer = skip.data_ptr()
+            self._run(groups, batch, config, params, grads)
         for batch in self._batches:  # last, since a warning may be raised as an error
             self.runners[batch.device].warn_of_nonfinite()
 
@@ -203,10 +240,8 @@ class Stepper:
         (grad,) = _grads_of([param])
         if grad is None or not param.numel():
             return
-        params, grads = {position: param}, {position: grad}
-        (batch,) = self._gather(groups, states, [place], params, grads)
+        params, grads, state_at = {position: param}, {position: grad}, {position: states.get(param)}
+        (batch,) = self._gather(groups, states, [place], params, grads, state_at)
         options.set_lr(group["lr"], batch.device)
-        runner = self.runner(batch.device, groups)
-        with batch.writing(params, grads, options.config.zero_grad):
-            runner.step(batch, lib.Config.from_buffer_copy(options.config))
-        runner.warn_of_nonfinite()
+        self._run(groups, batch, lib.Config.from_buffer_copy(options.config), params, grads)
+        self.runners[batch.device].warn_of_nonfinite()

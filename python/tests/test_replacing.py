@@ -177,6 +177,24 @@ def test_freed_weights_are_refused():
         optimizer.step()
 
 
+def test_tensors_that_sit_out_a_step_are_checked_when_they_return():
+    step_with(optimizer := build("Adam", [constant_param(), idle := constant_param()]), 1)
+    idle.grad = None
+    optimizer.state[idle]["exp_avg_codes"].untyped_storage().resize_(0)
+    optimizer.step()
+    with pytest.raises(ValueError, match="parameter 1 of group 0"):
+        step_with(optimizer, 1)
+
+
+def test_one_state_that_two_parameters_need_in_two_widths_is_refused():
+    params = [constant_param(), constant_param()]
+    optimizer = build("Adam", [{"params": params[:1]}, {"params": params[1:], "optim_bits": 32}])
+    optimizer.state[params[0]] = optimizer.state[params[1]]
+    with pytest.raises(RuntimeError, match="changed while the step was set up"):
+        step_with(optimizer, 1)
+    assert not any(param.any() for param in params)
+
+
 def test_the_optimizer_keeps_no_gradient_or_dropped_state_alive():
     params = train(optimizer := build("AdamW", random_params()), 2)
     tensors = [param.grad for param in params] + state_tensors(optimizer)
