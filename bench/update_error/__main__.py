@@ -1,0 +1,80 @@
+import argparse
+import csv
+import sys
+from pathlib import Path
+
+import torch
+
+from training.text import project_text, read_text, split
+
+from . import __doc__ as description
+from .contenders import CONTENDERS, EXACT, PEERS, RULES
+from .measure import WORKLOADS, Plan, Result, measure
+from .report import report
+from .tally import Errors
+
+
+def _make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "scripts/update-error",
+        description=description,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    add("--text", type=Path, metavar="FILE", help="UTF-8 (default: this project's docs and code)")
+    for option, names, default in (
+        ("--workloads", WORKLOADS, "all"),
+        ("--rules", RULES, "all"),
+        ("--optimizers", CONTENDERS, f"all that have the rule, but {EXACT}"),
+    ):
+        choices = f"any of {', '.join(names)} (default: {default})"
+        add(option, nargs="+", choices=names, metavar="NAME", help=choices)
+    add("--seeds", type=int, default=3, metavar="N", help="how many (default: %(default)s)")
+    add("--steps", type=int, default=1000, metavar="N", help="of a run (default: %(default)s)")
+    output = Path(__file__).resolve().parents[2] / "build" / "update-error.csv"
+    add("--csv", type=Path, default=output, metavar="FILE", help="default: build/update-error.csv")
+    return parser
+
+
+def make_plan(rules: list[str] | None, optimizers: list[str] | None) -> Plan:
+    """Raises a ValueError for a rule or an optimizer that was asked for and would not run."""
+    contenders = optimizers or [each for each in CONTENDERS if each != EXACT]
+    plan = {
+        rule: [each for each in contenders if RULES[rule].in_peers or each not in PEERS]
+        for rule in rules or RULES
+    }
+    unused = [rule for rule in rules or () if not plan[rule]]
+    unused += [each for each in optimizers or () if not any(each in row for row in plan.values())]
+    if unused:
+        shared = " and ".join(name for name, rule in RULES.items() if rule.in_peers)
+        raise ValueError(f"nothing to measure for {unused[0]}: the peers run only {shared}")
+    return {rule: row for rule, row in plan.items() if row}
+
+
+def main() -> None:
+    parser = _make_parser()
+    args = parser.parse_args()
+    if min(args.seeds, args.steps) < 1:
+        parser.error("--seeds and --steps must be at least 1")
+    torch.set_num_threads(1)  # so that the gradients do not depend on the number of cores
+    try:
+        plan = make_plan(args.rules, args.optimizers)
+        corpus = split(read_text(args.text) if args.text else project_text())
+        workloads = list(dict.fromkeys(args.workloads or WORKLOADS))
+        args.csv.parent.mkdir(parents=True, exist_ok=True)
+        args.csv.open("a").close()  # fails now if it is going to, and keeps the last results
+        results = list(measure(plan, corpus, workloads, args.seeds, args.steps))
+        print(report(results))
+        with args.csv.open("w", newline="") as file:
+            writer = csv.writer(file)
+            writer.writerow(Result._fields[:-1] + Errors._fields)
+            writer.writerows(each[:-1] + each.errors for each in results)
+    except (ValueError, OSError) as error:
+        sys.exit(f"{parser.prog}: {error}")
+    except KeyboardInterrupt:
+        parser.exit(130, "\nInterrupted.\n")
+    print(f"Wrote each seed's figures to {args.csv}", file=sys.stderr)
+
+
+if __name__ == "__main__":
+    main()
