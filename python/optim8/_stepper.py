@@ -105,29 +105,18 @@ class Stepper:
             kept = self._options[: len(groups)]
             self._options = kept + [GroupOptions(self.rule, group) for group in groups[len(kept) :]]
 
-    def _bind(
-        self,
-        groups: list[Group],
-        states: States,
-        places: list[Place],
-        params: ByPosition,
-        grads: ByPosition,
-    ) -> list[Batch]:
-        """The slow way, which looks at one tensor at a time."""
-        bindings, state_at = [], {}
-        for position, group_index, index in places:
-            param, grad, options = params[position], grads[position], self._options[group_index]
-            binding = self._bindings.get(position)
-            state = state_at[position] = states.get(param, {})
-            if not (binding and binding.group is options and binding.holds(param, grad, state)):
-                geometry = Geometry.of(param, name_of(groups, group_index, index))
-                binding = Binding(geometry, grad, state, options, position)
-                self._bindings[position], states[param] = binding, state
-            bindings.append(binding)
-        batches = batches_of(bindings)
-        if not all(batch.follow(params, grads, state_at) for batch in batches):
-            raise RuntimeError("parameters, gradients or state changed while the step was set up")
-        return batches
+    def _binding_for(
+        self, groups: list[Group], states: States, place: Place, grad: torch.Tensor
+    ) -> Binding:
+        """The one there is if it still holds, or else a new one."""
+        position, group_index, index = place
+        param, options = groups[group_index]["params"][index], self._options[group_index]
+        binding, state = self._bindings.get(position), states.get(param, {})
+        if not (binding and binding.group is options and binding.holds(param, grad, state)):
+            geometry = Geometry.of(param, name_of(groups, group_index, index))
+            binding = Binding(geometry, grad, state, options, position)
+            self._bindings[position], states[param] = binding, state
+        return binding
 
     def _gather(
         self,
@@ -149,7 +138,13 @@ class Stepper:
             batches = batches_of(trusted)
             if all(batch.follow(params, grads, state_at) for batch in batches):
                 return batches
-        return self._bind(groups, states, places, params, grads)
+        batches = batches_of(
+            [self._binding_for(groups, states, place, grads[place[0]]) for place in places]
+        )
+        state_at = {position: states[params[position]] for position, _, _ in places}
+        if not all(batch.follow(params, grads, state_at) for batch in batches):
+            raise RuntimeError("parameters, gradients or state changed while the step was set up")
+        return batches
 
     def _update_batches(
         self,
