@@ -5,6 +5,7 @@
 #include <immintrin.h>
 
 enum { O8_WIDTH = 8, O8_PACK = 4 };
+#define O8_FEW_REGISTERS 1
 #include "kernels/lanes/vector.h"
 
 typedef o8_u o8_mask;

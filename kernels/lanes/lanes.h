@@ -25,6 +25,7 @@
  *   o8_pack_*, o8_unpack_* a chunk to or from memory; 16-bit elements sit in the high halves
  *   o8_unpack_f16          where O8_NATIVE_F16 is defined
  *   o8_pack_truncated_f16  where O8_NATIVE_F16_TRUNCATION is
+ *   O8_FEW_REGISTERS       1 if a chunk's whole update does not fit in them
  *
  * The f64 set has only what rules need. */
 #ifndef O8_LANES_LANES_H
@@ -53,6 +54,10 @@
 #include "kernels/lanes/cuda.h"
 #else
 #include "kernels/lanes/portable.h"
+#endif
+
+#ifndef O8_FEW_REGISTERS
+#define O8_FEW_REGISTERS 0
 #endif
 
 enum { O8_CHUNK = O8_PACK * O8_WIDTH };

@@ -12,23 +12,34 @@ O8_FN bool o8_is_tame(const o8_element *elements) {
     return o8_count(o8_less(squares, o8_splat(0x1p100F))) == O8_WIDTH;
 }
 
+/* What the rule has made of a chunk. */
+typedef struct o8_outcome {
+    o8_f weight[O8_PACK], direction[O8_PACK];
+    o8_f number[O8_PACK][O8_MAX_STATES];
+    bool has_moved; /* otherwise the weights have yet to follow the direction */
+} o8_outcome;
+
 /* Returns how many elements were left out. */
 O8_FN int o8_advance_chunk(const o8_rule_spec *spec, const o8_formats *formats, const o8_f *k,
-                           o8_place place, o8_element *elements,
-                           o8_f number[O8_PACK][O8_MAX_STATES]) {
+                           o8_place place, o8_element *elements, o8_outcome *outcome) {
+    o8_f(*number)[O8_MAX_STATES] = outcome->number;
     if (O8_LIKELY(o8_is_whole(place) && o8_is_tame(elements))) {
         O8_EACH_VECTOR (i) {
-            o8_advance(spec, &elements[i], k);
+            outcome->direction[i] = spec->update(&elements[i], k, spec->with);
+            outcome->weight[i] = elements[i].weight;
             o8_to_numbers(formats, elements[i].state, k[O8_EPS], number[i]);
         }
+        outcome->has_moved = false;
         return 0;
     }
     int left_out = O8_CHUNK;
     O8_EACH_VECTOR (i) {
         left_out -= o8_count(o8_advance_usable(spec, &elements[i], k));
+        outcome->weight[i] = elements[i].weight;
         o8_to_numbers(formats, elements[i].state, k[O8_EPS], number[i]);
         O8_EACH_STATE(formats->count, number[i][s] = o8_clear_padding(number[i][s], place, i));
     }
+    outcome->has_moved = true;
     return left_out;
 }
 
@@ -56,26 +67,42 @@ typedef struct o8_pass {
     int left_out;
 } o8_pass;
 
-/* Writes the block's weights, and leaves its new state in `pending`. */
+O8_FN void o8_deliver_chunk(const o8_pass *pass, int chunk, o8_place place, o8_outcome *outcome,
+                            o8_dither *dither, o8_pending *pending, o8_extents *extents) {
+    const o8_operands *operands = &pass->operands;
+    o8_f weight[O8_PACK];
+    O8_EACH_VECTOR (i) weight[i] = outcome->weight[i];
+    if (O8_LIKELY(!outcome->has_moved))
+        O8_EACH_VECTOR (i) weight[i] = o8_move(weight[i], outcome->direction[i], pass->k);
+    o8_store_floats(&operands->weight, place, weight, dither);
+    o8_hand_in(pending, extents, &operands->state, &pass->formats, chunk, place, outcome->number);
+    if (pass->zero_grad) o8_zero_chunk(&operands->grad, place);
+}
+
+/* Writes the block's weights, and leaves its new state in `pending`. Where registers are few, two
+ * short loops are quicker than one that spills, unless memory is the limit anyway. */
 O8_FN o8_block_bounds o8_update_block(const o8_rule_spec *spec, o8_pass *pass,
                                       const o8_cursor *cursor, const o8_block_scales *scales,
                                       o8_pending *pending) {
     const o8_operands *operands = &pass->operands;
+    const bool two_loops = O8_FEW_REGISTERS && o8_scaled_states(&pass->formats);
     int64_t index = pass->dithering.first_index + cursor->at + o8_chunk_offset(0);
     o8_dither dither = o8_dither_from(O8_WEIGHT_QUANTITY, pass->weight_phase, index,
                                       o8_dither_base(&operands->weight));
     o8_extents extents = o8_empty_extents();
+    o8_outcome outcomes[O8_FEW_REGISTERS ? O8_OWN_CHUNKS : 1];
     O8_EACH_CHUNK (chunk, cursor) {
         o8_place place = o8_place_of(cursor, chunk, operands->regular);
+        o8_outcome *outcome = &outcomes[two_loops ? chunk : 0];
         o8_element elements[O8_PACK];
-        o8_f number[O8_PACK][O8_MAX_STATES];
-        o8_f weight[O8_PACK];
         o8_load_elements(elements, operands, &pass->formats, scales, pass->k, place);
-        pass->left_out += o8_advance_chunk(spec, &pass->formats, pass->k, place, elements, number);
-        O8_EACH_VECTOR (i) weight[i] = elements[i].weight;
-        o8_store_floats(&operands->weight, place, weight, &dither);
-        o8_hand_in(pending, &extents, &operands->state, &pass->formats, chunk, place, number);
-        if (pass->zero_grad) o8_zero_chunk(&operands->grad, place);
+        pass->left_out += o8_advance_chunk(spec, &pass->formats, pass->k, place, elements, outcome);
+        if (!two_loops) o8_deliver_chunk(pass, chunk, place, outcome, &dither, pending, &extents);
+    }
+    if (two_loops) {
+        O8_EACH_CHUNK (chunk, cursor)
+            o8_deliver_chunk(pass, chunk, o8_place_of(cursor, chunk, operands->regular),
+                             &outcomes[chunk], &dither, pending, &extents);
     }
     return o8_bound_block(&pass->formats, &extents);
 }

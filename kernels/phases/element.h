@@ -15,12 +15,10 @@ O8_FN o8_mask o8_is_usable(const o8_element *element) {
     return o8_less(element->grad * element->grad, o8_splat(INFINITY));
 }
 
-O8_FN void o8_advance(const o8_rule_spec *spec, o8_element *element, const o8_f *k) {
-    o8_f direction = spec->update(element, k, spec->with);
-    /* Decay and update meet before they meet the weight, so it is rounded once. Adding +0 turns a
-     * change of -0 into +0, which leaves every weight's bits alone. */
-    o8_f change = o8_fma(k[O8_DECAY], element->weight, o8_fma(k[O8_STEP], direction, o8_splat(0)));
-    element->weight = element->weight - change;
+/* Decay and update meet before they meet the weight, so it is rounded once. Adding +0 turns a
+ * change of -0 into +0, which leaves every weight's bits alone. */
+O8_FN o8_f o8_move(o8_f weight, o8_f direction, const o8_f *k) {
+    return weight - o8_fma(k[O8_DECAY], weight, o8_fma(k[O8_STEP], direction, o8_splat(0)));
 }
 
 /* Leaves the unusable lanes as they were, and keeps sums of huge squares finite. Returns the usable
@@ -28,7 +26,7 @@ O8_FN void o8_advance(const o8_rule_spec *spec, o8_element *element, const o8_f 
 O8_FN o8_mask o8_advance_usable(const o8_rule_spec *spec, o8_element *element, const o8_f *k) {
     o8_mask usable = o8_is_usable(element);
     o8_element before = *element;
-    o8_advance(spec, element, k);
+    element->weight = o8_move(before.weight, spec->update(element, k, spec->with), k);
     O8_EACH_STATE(spec->states, if (o8_holds_squares(spec->kind[s])) element->state[s] =
                                     o8_saturate(element->state[s]));
     element->weight = o8_select(usable, element->weight, before.weight);
