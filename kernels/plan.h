@@ -45,9 +45,8 @@ typedef struct o8_history {
 } o8_history;
 
 /* Each variant of a rule is compiled in these flavours. The regular ones are named for their
- * weights
- * (`mixed` is bf16 with fp32 gradients), take only the default codec and rounding and whole,
- * aligned chunks, and so have few cases to test for. The general ones take all else. */
+ * weights (`mixed` is bf16 with fp32 gradients), take only the default codec and rounding and
+ * whole, aligned chunks, and so have few cases to test for. The general ones take all else. */
 #define O8_REGULAR_FLAVOURS(X, ...)                                                                \
     X(f32, __VA_ARGS__) X(bf16, __VA_ARGS__) X(mixed, __VA_ARGS__) X(f16, __VA_ARGS__)
 #define O8_GENERAL_FLAVOURS(X, ...)                                                                \
@@ -61,6 +60,17 @@ typedef enum o8_flavour {
     O8_FLAVOUR_COUNT
 } o8_flavour;
 
+/* The dtypes that a regular flavour reads. Only f16's depends on the gradient that it is given. */
+O8_HOST_FN o8_dtype o8_regular_weight(o8_flavour flavour) {
+    if (flavour == O8_FLAVOUR_f16) return O8_F16;
+    return flavour == O8_FLAVOUR_f32 ? O8_F32 : O8_BF16;
+}
+
+O8_HOST_FN o8_dtype o8_regular_grad(o8_flavour flavour, o8_dtype given) {
+    if (flavour == O8_FLAVOUR_f16) return given == O8_F32 ? O8_F32 : O8_F16;
+    return flavour == O8_FLAVOUR_bf16 ? O8_BF16 : O8_F32;
+}
+
 /* One tensor of the step. */
 typedef struct o8_job {
     o8_floats weight;
@@ -69,7 +79,6 @@ typedef struct o8_job {
     o8_state_header *header; /* NULL if the tensor sits this step out */
     o8_history *history;     /* NULL without percentile clipping */
     int64_t first_index;     /* of a shard's first element in its tensor */
-
     int64_t first_tile;
     uint64_t id;
     uint32_t options; /* index */

@@ -43,8 +43,15 @@ static o8_status find_group(planner *self, const o8_options *options, const grou
 static bool is_regular(const o8_job *job, const o8_session *session) {
     uintptr_t addresses = (uintptr_t)job->weight.data | (uintptr_t)job->grad;
     for (int s = 0; s < O8_MAX_STATES; s++) addresses |= (uintptr_t)job->state.values[s];
-    return (addresses & (uintptr_t)(session->alignment - 1)) == 0 &&
+    bool rounds_by_default =
+        job->weight.dtype == O8_F32 || job->weight.rounding == O8_ROUND_STOCHASTIC;
+    return rounds_by_default && (addresses & (uintptr_t)(session->alignment - 1)) == 0 &&
            (job->state.row_length & (session->chunk - 1)) == 0;
+}
+
+static bool has_dtypes_of(const o8_job *job, o8_flavour regular) {
+    return job->weight.dtype == o8_regular_weight(regular) &&
+           job->grad_dtype == o8_regular_grad(regular, job->grad_dtype);
 }
 
 static o8_flavour flavour_of(const o8_job *job, const o8_state *state, const o8_session *session) {
@@ -52,13 +59,10 @@ static o8_flavour flavour_of(const o8_job *job, const o8_state *state, const o8_
     o8_storage storage = state->count ? o8_state_storage(state) : O8_STORE_ADAPTIVE;
     if (storage == O8_STORE_PLAIN) return O8_FLAVOUR_plain;
     if (storage == O8_STORE_DYNAMIC) return O8_FLAVOUR_dynamic;
-    bool same_dtype = job->grad_dtype == job->weight.dtype;
-    if (!is_regular(job, session) || !(same_dtype || job->grad_dtype == O8_F32))
-        return O8_FLAVOUR_adaptive;
-    if (job->weight.dtype == O8_F32) return O8_FLAVOUR_f32;
-    if (job->weight.rounding != O8_ROUND_STOCHASTIC) return O8_FLAVOUR_adaptive;
-    if (job->weight.dtype == O8_F16) return O8_FLAVOUR_f16;
-    return same_dtype ? O8_FLAVOUR_bf16 : O8_FLAVOUR_mixed;
+    if (!is_regular(job, session)) return O8_FLAVOUR_adaptive;
+    o8_flavour flavour = 0;
+    while (flavour < O8_FLAVOUR_adaptive && !has_dtypes_of(job, flavour)) flavour++;
+    return flavour;
 }
 
 static o8_status fill_job(planner *self, const o8_param *param, size_t index) {
@@ -74,7 +78,6 @@ static o8_status fill_job(planner *self, const o8_param *param, size_t index) {
         .header = o8_takes_part(tensor) ? param->state->header.data : NULL,
         .history = param->options->percentile_clipping < 100 ? param->state->history.data : NULL,
         .first_index = tensor->first_row * tensor->row_length,
-
         .id = tensor->id ? tensor->id : index + 1,
         .options = of_param->index,
         .grad_dtype = (uint8_t)tensor->grad_dtype,

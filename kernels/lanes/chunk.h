@@ -36,7 +36,8 @@ O8_FN void o8_store(void *array, int width, o8_place place, const o8_u *lanes) {
 /* Zero in those lanes of the chunk's vector `i` that lie past the end of the block. */
 O8_FN o8_f o8_clear_padding(o8_f x, o8_place place, int i) {
     o8_u left = o8_splat_u((uint32_t)(place.left - i * O8_WIDTH));
-    return place.regular ? x : o8_select(o8_less_i(o8_iota(), left), x, o8_splat(0));
+    if (o8_is_whole(place)) return x;
+    return o8_select(o8_less_i(o8_iota(), left), x, o8_splat(0));
 }
 
 #endif

@@ -22,13 +22,8 @@ O8_FN o8_operands o8_operands_of(const o8_job *job, o8_flavour flavour) {
                             job->state, flavour < O8_FLAVOUR_adaptive};
     if (!operands.regular) return operands;
     operands.weight.rounding = O8_ROUND_STOCHASTIC;
-    if (flavour == O8_FLAVOUR_f16) {
-        operands.weight.dtype = O8_F16;
-        operands.grad.dtype = job->grad_dtype == O8_F32 ? O8_F32 : O8_F16;
-    } else {
-        operands.weight.dtype = flavour == O8_FLAVOUR_f32 ? O8_F32 : O8_BF16;
-        operands.grad.dtype = flavour == O8_FLAVOUR_bf16 ? O8_BF16 : O8_F32;
-    }
+    operands.weight.dtype = o8_regular_weight(flavour);
+    operands.grad.dtype = o8_regular_grad(flavour, operands.grad.dtype);
     return operands;
 }
 
