@@ -27,9 +27,11 @@ O8_FN int o8_advance_chunk(const o8_rule_spec *spec, const o8_formats *formats, 
         O8_EACH_VECTOR (i) {
             outcome->direction[i] = spec->update(&elements[i], k, spec->with);
             outcome->weight[i] = elements[i].weight;
+            if (!O8_FEW_REGISTERS)
+                outcome->weight[i] = o8_move(elements[i].weight, outcome->direction[i], k);
             o8_to_numbers(formats, elements[i].state, k[O8_EPS], number[i]);
         }
-        outcome->has_moved = false;
+        outcome->has_moved = !O8_FEW_REGISTERS;
         return 0;
     }
     int left_out = O8_CHUNK;
