@@ -75,9 +75,9 @@ def microseconds_a_tensor(contender: str, case: Case, repeats: int) -> float:
             param = params[repeat % len(params)]
             if case.changing:
                 param.grad = None
-            start = time.perf_counter()
+            start = time.thread_time()  # not the time that other processes take
             optimizer.step()
-            times.append(time.perf_counter() - start)
+            times.append(time.thread_time() - start)
             param.grad = torch.ones_like(param)
     return statistics.median(times) * 1e6 / case.tensors
 
