@@ -3,8 +3,8 @@ find_package(Threads REQUIRED)
 pkg_check_modules(CHECK REQUIRED IMPORTED_TARGET check)
 
 set(cpu_suites
-    accuracy arguments clipping conversion devices handle histories layout nonfinite numbers
-    options precision properties quantize resume rules scaling sharding sizes)
+    accuracy arguments clipping conversion devices dither handle histories layout nonfinite
+    numbers options precision properties quantize resume rules scaling sharding sizes)
 set(cuda_suites ${cpu_suites} streams)
 
 add_library(o8_test_support OBJECT main.c
