@@ -3,6 +3,8 @@ pkg_check_modules(CHECK REQUIRED IMPORTED_TARGET check)
 
 add_executable(o8_torch_tests main.cpp)
 target_link_libraries(o8_torch_tests PRIVATE o8_libtorch PkgConfig::CHECK)
+target_compile_definitions(o8_torch_tests PRIVATE
+                           GOLDEN_FOLDER="${CMAKE_CURRENT_SOURCE_DIR}/golden")
 set_source_files_properties(main.cpp PROPERTIES COMPILE_OPTIONS -O0)
 
 foreach(device cpu cuda)

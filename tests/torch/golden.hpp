@@ -1,0 +1,100 @@
+// A stored archive of each format version still loads, and holds what the run that made it does
+// today. With O8_TEST_WRITE_GOLDEN=FOLDER the archives are first made there.
+#pragma once
+
+#include "support.hpp"
+
+// Between them, every dtype and buffer, both codecs, and an order that is not the default. The
+// first two share a group, and the second never has a gradient.
+inline Tensors golden_weights() {
+    return {zeros({2, 260}),        zeros({3}),
+            zeros({40}, at::kHalf), leaf(zeros({5, 6}).t()),
+            zeros({}, at::kDouble), zeros({7}, at::kBFloat16)};
+}
+
+inline std::vector<theirs::OptimizerParamGroup> golden_groups(const Tensors &weights) {
+    std::vector<theirs::OptimizerParamGroup> groups{Tensors{weights[0], weights[1]}};
+    for (size_t i = 2; i < weights.size(); i++) groups.emplace_back(Tensors{weights[i]});
+    return groups;
+}
+
+// Without a random generator, whose numbers LibTorch may change.
+inline void take_golden_step(theirs::Optimizer &optimizer, const Tensors &weights, int step) {
+    for (const Tensor &weight : weights) {
+        if (weight.is_same(weights[1])) continue;
+        const Tensor grad = (at::arange(weight.numel()) * 7 + step) % 23 - 9;
+        weight.mutable_grad() = grad.view(weight.sizes()).to(weight.options());
+    }
+    optimizer.step();
+}
+
+template <o8_rule Rule> ours::Optimizer<Rule> golden_run() {
+    const Tensors weights = golden_weights();
+    const auto config =
+        optim8::Config().seed(UINT64_MAX).dynamic_loss_scale(true).loss_scale(2).growth_interval(3);
+    ours::Optimizer<Rule> run(golden_groups(weights), 0.125, config);
+    run.options(0).min_8bit_size(0).weight_decay(0.25);
+    run.options(1).state_bits(8).codec(O8_CODEC_DYNAMIC).maximize(true);
+    run.options(2).percentile_clipping(50);
+    run.options(4).rounding(O8_ROUND_RESIDUAL16);
+    for (int step = 0; step < 4; step++) take_golden_step(run, weights, step);
+    if constexpr (Rule == O8_LARS) run.options(2).momentum(0); // leaves an idle buffer
+    take_golden_step(run, weights, 4);
+    return run;
+}
+
+// Not bit for bit, since a later release may round otherwise.
+inline void assert_alike(const ours::ParamState &loaded, const ours::ParamState &run) {
+    ck_assert_int_eq(loaded.step(), run.step());
+    ck_assert_int_eq(loaded.bits(), run.bits());
+    ck_assert_uint_eq(loaded.bytes(), run.bytes());
+    const ours::Moments moments = loaded.moments();
+    for (const auto &[name, expected] : run.moments())
+        ck_assert_double_lt(distance({moments.at(name)}, {expected}),
+                            0.03 * expected.abs().max().item<double>());
+    if (run.history.defined()) ck_assert(loaded.history.equal(run.history));
+    if (run.residual.defined())
+        ck_assert_double_le(
+            distance({loaded.residual.view(at::kShort)}, {run.residual.view(at::kShort)}), 16);
+}
+
+template <o8_rule Rule> void load_golden(const std::string &version) {
+    const char *fresh = std::getenv("O8_TEST_WRITE_GOLDEN");
+    const std::string file =
+        c10::str(fresh ? fresh : GOLDEN_FOLDER, "/", version, "-", o8_rule_name(Rule), ".pt");
+    ours::Optimizer<Rule> run = golden_run<Rule>();
+    if (fresh) torch::save(run, file);
+
+    const Tensors weights = golden_weights();
+    ours::Optimizer<Rule> loaded(golden_groups(weights));
+    torch::load(loaded, file);
+    ours::detail::each_setting([&](const char *name, auto field) {
+        ck_assert_msg(loaded.config().*field == run.config().*field, "%s differs", name);
+    });
+    ck_assert_float_eq(loaded.step_state().loss_scale, 4);
+    ck_assert_int_eq(loaded.step_state().finite_streak, 2);
+    for (size_t g = 0; g < run.param_groups().size(); g++) {
+        ours::detail::each_option([&](const char *name, auto field) {
+            ck_assert_msg(loaded.options(g).raw().*field == run.options(g).raw().*field,
+                          "%s differs", name);
+        });
+        assert_alike(*loaded.state_of(loaded.param_groups()[g].params()[0]),
+                     *run.state_of(run.param_groups()[g].params()[0]));
+    }
+    ck_assert_ptr_null(loaded.state_of(weights[1]));
+    take_golden_step(loaded, weights, 5);
+    ck_assert_int_eq(loaded.state_of(weights[0])->step(), 6);
+}
+
+// An archive names its rule by number, and LARS had the last.
+START_TEST(version_1_loads) {
+    load_golden<O8_ADAMW>("v1");
+    load_golden<O8_LARS>("v1");
+}
+END_TEST
+
+inline TCase *golden_tests() {
+    TCase *tests = tcase_create("golden");
+    tcase_add_test(tests, version_1_loads);
+    return tests;
+}
