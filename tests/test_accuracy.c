@@ -96,6 +96,6 @@ START_TEST(over_10000_steps) {
 END_TEST
 
 SUITE(accuracy) {
-    add_test(suite, over_100_steps, 2 * VARIANT_COUNT, SLOW);
-    add_test(suite, over_10000_steps, 2 * PATH_COUNT, LONG);
+    add_test(suite, over_100_steps, 2 * variant_count, SLOW);
+    add_test(suite, over_10000_steps, 2 * path_count(), LONG);
 }

@@ -112,9 +112,9 @@ START_TEST(clipping_comes_before_the_overflow_test) {
 END_TEST
 
 SUITE(clipping) {
-    add_test(suite, all_stages_combine_as_in_the_reference, 2 * PATH_COUNT, QUICK);
+    add_test(suite, all_stages_combine_as_in_the_reference, 2 * path_count(), QUICK);
     add_test(suite, global_norm_holds_over_the_whole_range, COUNT(magnitudes), QUICK);
-    add_test(suite, a_norm_under_the_limit_changes_no_bit, PATH_COUNT, QUICK);
+    add_test(suite, a_norm_under_the_limit_changes_no_bit, path_count(), QUICK);
     add_test(suite, percentile_follows_the_last_100_norms, COUNT(percentiles), QUICK);
     add_test(suite, a_first_gradient_of_zero_erases_nothing, LEVEL_COUNT, QUICK);
     add_test(suite, clipping_comes_before_the_overflow_test, LEVEL_COUNT, QUICK);

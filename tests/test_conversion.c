@@ -125,7 +125,7 @@ START_TEST(f64_has_no_fp32_form) {
 END_TEST
 
 SUITE(conversion) {
-    add_test(suite, imported_state_decodes_and_trains_on, PATH_COUNT * COUNT(formats), QUICK);
+    add_test(suite, imported_state_decodes_and_trains_on, path_count() * COUNT(formats), QUICK);
     add_test(suite, zero_and_extreme_moments_survive, COUNT(formats), QUICK);
     add_test(suite, bad_values_are_refused_before_writing, COUNT(formats), QUICK);
     add_test(suite, f64_has_no_fp32_form, 1, QUICK);

@@ -43,33 +43,13 @@ START_TEST(width_and_blocking) {
 }
 END_TEST
 
-/* In the order of `variants`, each with its bytes per element in 8-bit state. */
-static const char *const state_arrays[PATH_COUNT] = {
-    "exp_avg_sq:1 exp_avg:1 ",
-    "exp_avg_sq:1 exp_avg:1 ",
-    "max_exp_avg_sq:2 exp_avg:1 exp_avg_sq:2 ",
-    "square_avg:1 ",
-    "square_avg:1 momentum_buffer:1 ",
-    "variance:1 grad_avg:2 ",
-    "variance:1 grad_avg:2 momentum_buffer:1 ",
-    "",
-    "momentum_buffer:1 ",
-    "exp_avg_sq:1 exp_avg:1 ",
-    "exp_avg:1 ",
-    "sum:2 ",
-    "exp_avg_sq:1 exp_avg:1 exp_avg_slow:2 ",
-    "exp_avg_sq:1 exp_avg:1 ",
-    "momentum_buffer:1 ",
-    "",
-};
-
 START_TEST(arrays_of_each_rule) {
     o8_state state = describe(shaped(O8_F32, 1, FLAT_SIZE), variant_options(_i));
     char listing[128] = "";
     for (int i = 0, length = 0; i < state.count; i++)
-        length += snprintf(listing + length, sizeof listing - (size_t)length, "%s:%zu ",
-                           state.names[i], state.values[i].bytes / FLAT_SIZE);
-    ck_assert_str_eq(listing, state_arrays[_i]);
+        length += snprintf(listing + length, sizeof listing - (size_t)length, "%s%s:%zu",
+                           i ? " " : "", state.names[i], state.values[i].bytes / FLAT_SIZE);
+    ck_assert_str_eq(listing, variants[_i].arrays);
     REQUIRE_TRUE(state.residual.bytes == 0 && state.history.bytes == 0);
 }
 END_TEST
@@ -134,7 +114,7 @@ END_TEST
 
 SUITE(layout) {
     add_test(suite, width_and_blocking, COUNT(widths), QUICK);
-    add_test(suite, arrays_of_each_rule, PATH_COUNT, QUICK);
+    add_test(suite, arrays_of_each_rule, path_count(), QUICK);
     add_test(suite, large_tensors_save_memory, 2, QUICK);
     add_test(suite, sizes_are_64_bit, 1, QUICK);
     add_test(suite, binding_gives_each_buffer_its_own_place, 1, QUICK);

@@ -129,8 +129,8 @@ END_TEST
 
 SUITE(nonfinite) {
     add_test(suite, one_bad_element_spares_its_neighbours, COUNT(bad_grads), QUICK);
-    add_test(suite, bad_elements_keep_weight_and_state, PATH_COUNT * COUNT(formats), QUICK);
-    add_test(suite, sums_leave_bad_elements_out, 2 * PATH_COUNT, QUICK);
-    add_test(suite, a_bad_weight_stays_one_element, PATH_COUNT, QUICK);
+    add_test(suite, bad_elements_keep_weight_and_state, path_count() * COUNT(formats), QUICK);
+    add_test(suite, sums_leave_bad_elements_out, 2 * path_count(), QUICK);
+    add_test(suite, a_bad_weight_stays_one_element, path_count(), QUICK);
     add_test(suite, f64_has_its_own_range, LEVEL_COUNT, QUICK);
 }

@@ -140,7 +140,7 @@ SUITE(numbers) {
     add_test(suite, second_moment_does_not_stick, LEVEL_COUNT, SLOW);
     add_test(suite, zero_gradient_keeps_bits_beside_others, 2 * LEVEL_COUNT, SLOW);
     add_test(suite, gradient_near_eps, LEVEL_COUNT, QUICK);
-    add_test(suite, vanishing_gradients_stay_finite, PATH_COUNT, QUICK);
+    add_test(suite, vanishing_gradients_stay_finite, path_count(), QUICK);
     add_test(suite, rare_embedding_row_beside_a_busy_one, LEVEL_COUNT, LONG);
     add_test(suite, bf16_takes_updates_under_its_spacing, LEVEL_COUNT, SLOW);
     add_test(suite, bf16_decays, LEVEL_COUNT, SLOW);

@@ -175,11 +175,11 @@ START_TEST(fp16_saturates) {
 END_TEST
 
 SUITE(precision) {
-    add_test(suite, gradient_type_is_independent, 3 * PATH_COUNT, QUICK);
+    add_test(suite, gradient_type_is_independent, 3 * path_count(), QUICK);
     add_test(suite, one_step_rounds_once, 2 * ROUNDING_COUNT, QUICK);
     add_test(suite, stochastic_rounding_is_unbiased, 2 * 3, QUICK);
     add_test(suite, equal_tensors_round_differently, LEVEL_COUNT, QUICK);
-    add_test(suite, masters_follow_the_fp32_run, 2 * PATH_COUNT, QUICK);
+    add_test(suite, masters_follow_the_fp32_run, 2 * path_count(), QUICK);
     add_test(suite, eight_more_bits_keep_small_updates, 2, QUICK);
     add_test(suite, setting_what_was_got_restores_the_weights, 2 * ROUNDING_COUNT, QUICK);
     add_test(suite, a_16_bit_residual_holds_any_fp32_weight, 2, QUICK);

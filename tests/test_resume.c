@@ -72,8 +72,8 @@ START_TEST(a_new_eps_leaves_the_moments) {
 END_TEST
 
 SUITE(resume) {
-    add_test(suite, resumes_from_the_cpu, PATH_COUNT, QUICK);
-    if (testing_cuda()) add_test(suite, resumes_on_the_cpu, PATH_COUNT, QUICK);
+    add_test(suite, resumes_from_the_cpu, path_count(), QUICK);
+    if (testing_cuda()) add_test(suite, resumes_on_the_cpu, path_count(), QUICK);
     add_test(suite, late_steps_count_exactly, COUNT(late_steps) * LEVEL_COUNT, QUICK);
     add_test(suite, a_new_eps_leaves_the_moments, LEVEL_COUNT, QUICK);
 }

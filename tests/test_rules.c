@@ -106,8 +106,8 @@ START_TEST(zero_eps_and_zero_gradient_stay_finite) {
 END_TEST
 
 SUITE(rules) {
-    add_test(suite, fp32_agrees_to_rounding, VARIANT_COUNT * COUNT(modifiers), QUICK);
-    add_test(suite, f64_agrees_to_1e_12, VARIANT_COUNT * COUNT(modifiers), QUICK);
+    add_test(suite, fp32_agrees_to_rounding, variant_count * COUNT(modifiers), QUICK);
+    add_test(suite, f64_agrees_to_1e_12, variant_count * COUNT(modifiers), QUICK);
     add_test(suite, trust_ratios_survive_zero_norms, 2, QUICK);
-    add_test(suite, zero_eps_and_zero_gradient_stay_finite, PATH_COUNT, QUICK);
+    add_test(suite, zero_eps_and_zero_gradient_stay_finite, path_count(), QUICK);
 }

@@ -21,7 +21,7 @@ static rig *every_rule(api_level level, const settings config) {
     rig *r = rig_new(level);
     apply_settings(&r->config, config);
     rng noise = {19};
-    for (int k = 0; k < PATH_COUNT; k++) {
+    for (int k = 0; k < path_count(); k++) {
         o8_options options = variant_options(k);
         o8_dtype dtype = k % (O8_F64 + 1);
         options.lr = (float)options.lr;

@@ -159,7 +159,7 @@ START_TEST(a_shard_takes_no_sums_alone) {
 END_TEST
 
 SUITE(sharding) {
-    add_test(suite, shards_get_the_bits_of_the_whole, PATH_COUNT * COUNT(splits), QUICK);
+    add_test(suite, shards_get_the_bits_of_the_whole, path_count() * COUNT(splits), QUICK);
     add_test(suite, shards_clip_and_skip_together, 2 * COUNT(clipped_rules), QUICK);
     add_test(suite, a_shard_takes_no_sums_alone, LEVEL_COUNT, QUICK);
     add_test(suite, a_failed_reduction_moves_no_weight, LEVEL_COUNT, QUICK);

@@ -85,7 +85,7 @@ END_TEST
 static rig *run_mixed_tensors(int first, int count) {
     rig *r = rig_new(CORE);
     for (int k = first; k < first + count; k++) {
-        o8_options options = variant_options(k % VARIANT_COUNT);
+        o8_options options = variant_options(k % variant_count);
         options.min_8bit_size = 200;
         options.lr *= 1 + k;
         if (k % 5 == 0) options.percentile_clipping = 10;
@@ -124,7 +124,7 @@ END_TEST
 
 SUITE(sizes) {
     add_test(suite, views_get_the_bits_of_an_aligned_copy, 2 * COUNT(sizes), QUICK);
-    add_test(suite, regular_kernels_get_the_bits_of_the_general_ones, PATH_COUNT, QUICK);
+    add_test(suite, regular_kernels_get_the_bits_of_the_general_ones, path_count(), QUICK);
     add_test(suite, every_element_takes_one_step, LEVEL_COUNT, QUICK);
     add_test(suite, nothing_to_step_is_no_error, 1, QUICK);
     add_test(suite, one_call_equals_a_call_for_each_tensor, 1, QUICK);

@@ -115,7 +115,7 @@ static rig *full_featured(o8_device device, api_level level) {
                    (settings){CONFIG(max_grad_norm, 10), CONFIG(dynamic_loss_scale, true),
                               CONFIG(growth_interval, 2), CONFIG(zero_grad, true)});
     rng noise = {22};
-    for (int k = 0; k < VARIANT_COUNT; k++) {
+    for (int k = 0; k < variant_count; k++) {
         o8_options options = variant_options(k);
         options.min_8bit_size = 0;
         if (k % 4 == 0) options.percentile_clipping = 20;

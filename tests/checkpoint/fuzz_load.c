@@ -50,7 +50,7 @@ static o8_optimizer *new_optimizer(const o8_options *options) {
 }
 
 static void write_seeds(const char *folder) {
-    for (int i = 0; i < PATH_COUNT; i++) {
+    for (int i = 0; i < path_count(); i++) {
         o8_options options = variant_options(i);
         options.min_8bit_size = i % 4 == 3 ? 4096 : 0;
         options.codec = i % 3 == 2;
@@ -74,7 +74,7 @@ static void write_seeds(const char *folder) {
 
 static void print_counts(void) {
     fprintf(stderr, "%ld inputs: %ld had a sound header, and %ld loaded\n", inputs, opened, loaded);
-    if (inputs > 1000 && loaded <= PATH_COUNT) _exit(EXIT_FAILURE); /* mending has broken */
+    if (inputs > 1000 && loaded <= path_count()) _exit(EXIT_FAILURE); /* mending has broken */
 }
 
 int LLVMFuzzerInitialize(int *argc, char ***argv) {
@@ -221,8 +221,7 @@ static size_t mutate_value(uint8_t *file, size_t size, size_t most, size_t heade
     return new_size;
 }
 
-/* libFuzzer's own mutations seldom leave the header valid, so they get only a third of the turns.
- */
+/* libFuzzer's own mutations seldom leave the header valid, so they get a third of the turns. */
 size_t LLVMFuzzerCustomMutator(uint8_t *file, size_t size, size_t most, unsigned seed) {
     rng r = {seed};
     const uint8_t *close = memmem(file, size, "]}}", 3);

@@ -8,8 +8,7 @@ static const char *const names[] = {
     "w", "w/exp_avg", "#0:exp_avg", "", "checksums", "__metadata__", NULL, "\"\\\n\x1b\xc3\xa9"};
 enum { TENSORS = COUNT(names) };
 
-/* Every dtype, width, codec and rounding. Unless `as_saved`, it has only what a load cannot supply.
- */
+/* Every dtype, width, codec and rounding. Unless `as_saved`, only what a load cannot supply. */
 static rig *every_format(o8_device device, int index, bool as_saved, bool reversed) {
     rig *r = rig_on(device, HANDLE);
     if (as_saved) {
@@ -385,16 +384,16 @@ END_TEST
 #endif
 
 SUITE(load) {
-    add_test(suite, resumes_from_the_cpu, VARIANT_COUNT, QUICK);
-    if (testing_cuda()) add_test(suite, resumes_on_the_cpu, PATH_COUNT, QUICK);
+    add_test(suite, resumes_from_the_cpu, variant_count, QUICK);
+    if (testing_cuda()) add_test(suite, resumes_on_the_cpu, path_count(), QUICK);
     add_test(suite, late_steps_count_exactly, COUNT(late_steps), QUICK);
     add_test(suite, numbers_come_back_exactly, 3, QUICK);
     add_test(suite, saved_options_width_and_codec_win, 2, QUICK);
-    add_test(suite, converts_on_request, PATH_COUNT, QUICK);
+    add_test(suite, converts_on_request, path_count(), QUICK);
     add_test(suite, converts_tensors_of_many_slices, 3, SLOW);
     add_test(suite, converts_fresh_state, 1, QUICK);
     add_test(suite, streams_large_state, 1, SLOW);
-    if (!testing_cuda()) add_test(suite, extreme_runs_can_be_saved, VARIANT_COUNT, QUICK);
+    if (!testing_cuda()) add_test(suite, extreme_runs_can_be_saved, variant_count, QUICK);
     add_test(suite, the_process_keeps_what_is_its_own, 1, QUICK);
     add_test(suite, state_stays_in_place, 3, QUICK);
     add_test(suite, an_idle_history_is_kept, 1, QUICK);

@@ -29,7 +29,7 @@ static void draw_config(rng *r, o8_config *config) {
 }
 
 static o8_options draw_options(rng *r, o8_dtype dtype) {
-    o8_options options = variant_options(random_below(r, VARIANT_COUNT));
+    o8_options options = variant_options(random_below(r, variant_count));
     options.maximize = one_in(r, 4);
     if (one_in(r, 2)) {
         options.weight_decay = 0.1;

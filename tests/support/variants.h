@@ -34,12 +34,14 @@ typedef struct variant {
     const char *name;
     o8_rule rule;
     settings changes;
+    const char *arrays; /* a path's state, with the bytes an element at 8 bits; otherwise NULL */
 } variant;
 
-/* The first PATH_COUNT cover each rule with each set of state arrays that it can have, at its usual
+/* The paths come first: each rule with each set of state arrays that it can have, at its usual
  * hyperparameters. The rest vary the hyperparameters. */
-enum { PATH_COUNT = 16, VARIANT_COUNT = 29 };
 extern const variant variants[];
+extern const int variant_count;
+int path_count(void);
 
 o8_options variant_options(int index);
 
