@@ -19,7 +19,8 @@ O8_FN float o8_dynamic_last(bool is_signed) {
 }
 
 /* With `headroom` the absmax falls on the last entry before one. Steps need that: the signed map
- * has no -1, which would shrink a block's most negative value again and again. */
+ * has no -1, which would shrink a block's most negative value again and again. It also spares
+ * both maps' steps the short interval below one. */
 O8_FN o8_scale o8_dynamic_scale(uint32_t absmax, bool is_signed, bool headroom) {
     float top = o8_bits_float(absmax);
     if (headroom) top *= 1 / o8_dynamic_last(is_signed);
@@ -29,8 +30,7 @@ O8_FN o8_scale o8_dynamic_scale(uint32_t absmax, bool is_signed, bool headroom) 
 
 /* The six gaps between decades, each told by the decade below it. */
 typedef struct o8_dynamic_gaps {
-    float slope[8],
-        intercept[8]; /* from a magnitude to its spacings past that decade's last entry */
+    float slope[8], intercept[8]; /* from a magnitude to its spacings past the last entry */
     float last_rank[8];
 } o8_dynamic_gaps;
 

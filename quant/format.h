@@ -8,7 +8,7 @@
 
 /* What a rule says of a state array. */
 typedef enum o8_kind {
-    O8_SQUARES,      /* an average of squares; at most one in a rule */
+    O8_SQUARES,      /* an average of squares; only as state 0 */
     O8_MEAN,         /* an average that the rule divides by sqrt(state 0) + eps */
     O8_NORMALIZED,   /* signed, and of one size in every element */
     O8_SUMMAND,      /* signed; its absolute error counts */
@@ -49,8 +49,7 @@ typedef struct o8_formats {
 } o8_formats;
 
 /* Runs a statement for each state s below `count`. It is not a loop because compilers unroll loops
- * late: until then every code would stay alive in every kernel, and a build takes thrice as long.
- */
+ * late: until then every code would stay alive in every kernel, which triples a build's time. */
 #define O8_EACH_STATE(count, ...)                                                                  \
     do {                                                                                           \
         O8_WITH_STATE(0, count, __VA_ARGS__)                                                       \

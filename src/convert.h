@@ -4,8 +4,7 @@
 
 #include "src/device.h"
 
-/* Checks the plain arrays, which messages call `plain_name`, against the device and the other side.
- */
+/* Checks the plain arrays, which messages call `plain_name`, against the device and the rest. */
 o8_status o8_run_conversion(o8_session *session, const o8_conversion *conversion,
                             const char *plain_name);
 

@@ -145,7 +145,6 @@ o8_status o8_optimizer_stats(const o8_optimizer *optimizer, o8_stats *stats, voi
                                                     sizeof read.step)));
     for (size_t i = 0; i < optimizer->count; i++)
         read.state_bytes += optimizer->entries[i].state.total_bytes;
-
     *stats = read;
     return O8_OK;
 }

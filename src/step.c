@@ -85,7 +85,6 @@ static o8_status check_reach(step *self) {
     const o8_param *first = self->params;
     o8_status status = o8_check_tensor_reach(session, first->tensor);
     if (!status) status = o8_check_reach(session, "state.header", first->state->header.data);
-
     return o8_blame(status, first->tensor, 0);
 }
 

@@ -77,6 +77,7 @@ O8_API o8_status o8_device_check(o8_device device, const char **name);
 
 /* ---- Options of a parameter group --------------------------------------------------------- */
 
+/* Saved state holds these numbers, so new rules go last. */
 typedef enum o8_rule {
     O8_ADAM,
     O8_ADAMW,
@@ -261,8 +262,7 @@ typedef struct o8_buffer {
 } o8_buffer;
 
 /* From o8_state_describe(). The core's caller points each buffer at zeroed memory, aligned to 8
- * bytes (values, scales and residual: to their element). docs/state-format.md gives the contents.
- */
+ * bytes (values, scales and residual: to their element). docs/state-format.md has the rest. */
 typedef struct o8_state {
     size_t struct_size;
 
@@ -409,8 +409,7 @@ O8_API o8_status o8_optimizer_save(const o8_optimizer *optimizer, const char *pa
 /* From o8_default_load_options(). */
 typedef struct o8_load_options {
     size_t struct_size;
-    bool
-        convert; /* keep the handle's state_bits, min_8bit_size and codec, and re-encode for them */
+    bool convert; /* keep the handle's state_bits, min_8bit_size and codec, and re-encode */
 } o8_load_options;
 
 /* The exported form of o8_default_load_options(), for bindings. */

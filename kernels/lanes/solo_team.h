@@ -13,8 +13,7 @@ enum { O8_TEAM = 1 };
 
 O8_FN int o8_member(void) { return 0; }
 
-/* Keeps the compiler from moving a reduction down to its first use, where it would be waited for.
- */
+/* Keeps the compiler from moving a reduction down to its first use, which would wait for it. */
 O8_FN uint32_t o8_computed_here(uint32_t value) {
     if (O8_WIDTH > 1) __asm__ volatile("" : "+r"(value) : : "memory");
     return value;

@@ -13,8 +13,7 @@ O8_FN bool o8_variant_measures(int variant) {
     return measures;
 }
 
-/* One team calls it. A job that was not measured gets zeros, so that every rank's buffer is whole.
- */
+/* One team calls it. An unmeasured job gets zeros, so that every rank's buffer is whole. */
 O8_FN void o8_sum_job(const o8_plan *plan, uint32_t job_index, o8_phase phase) {
     const o8_job *job = &plan->jobs[job_index];
     bool of_grads = phase == O8_SUM_GRADS;

@@ -102,8 +102,7 @@ O8_FN void o8_store_floats(const o8_floats *floats, o8_place place, const o8_f *
         return;
     }
     if (floats->rounding == O8_ROUND_STOCHASTIC) {
-        /* A NaN here was read as bf16 and left alone, so the sum cannot carry out of its payload.
-         */
+        /* A NaN here was read as bf16 and left alone, so the sum cannot carry out of it. */
         O8_EACH_VECTOR (i) half[i] = o8_bits(x[i]) + o8_dither_next(dither);
     } else if (o8_residual_width(floats->rounding)) {
         O8_EACH_VECTOR (i) half[i] = o8_to_long_half(x[i], floats->dtype, false);

@@ -11,8 +11,7 @@ O8_FN double o8_loss_scale(const o8_plan *plan) {
                                             : (float)config->loss_scale;
 }
 
-/* The host cannot check what the caller keeps on the device, so a bad value there skips the step.
- */
+/* The host cannot check the caller's values on the device, so a bad one skips the step. */
 O8_FN bool o8_has_bad_device_value(const o8_plan *plan) {
     const float *scale = plan->config.grad_scale_pointer;
     bool bad = scale && !(*scale > 0 && *scale < INFINITY);

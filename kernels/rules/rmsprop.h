@@ -47,8 +47,7 @@ O8_FN o8_rule_spec o8_rmsprop_rule(unsigned with) {
         O8_RMSPROP, "rmsprop", O8_HAS_ALPHA | O8_HAS_EPS | O8_HAS_CENTERED | O8_HAS_MOMENTUM, with);
     bool centered = with & O8_HAS_CENTERED;
     o8_set_state(&spec, 0, centered ? "variance" : "square_avg", O8_SQUARES);
-    /* The mean's error adds to the variance, and at 8 bits would swamp that of a steady gradient.
-     */
+    /* The mean's error adds to the variance, and at 8 bits would swamp a steady gradient's. */
     if (centered) o8_set_state(&spec, 1, "grad_avg", O8_LONG_MEAN);
     if (with & O8_HAS_MOMENTUM)
         o8_set_state(&spec, centered ? 2 : 1, "momentum_buffer", O8_NORMALIZED);

@@ -103,8 +103,7 @@ static void adopt(loader *self) {
     config->all_reduce_context = own.all_reduce_context;
 }
 
-/* Fails only if the disk or the device does, or if the file was written to since it was verified.
- */
+/* Fails only if the disk or the device does, or if the file changed since it was verified. */
 static o8_status fill(loader *self) {
     o8_session *session = &self->session;
     uint64_t verified = self->reencoder.digest;

@@ -23,8 +23,7 @@ static o8_status fetch_counts(o8_session *session, o8_checkpoint *checkpoint,
     return O8_OK;
 }
 
-/* A pointer cannot be saved, and the lr beside it was never used, so its value is saved as the lr.
- */
+/* A pointer cannot be saved, and the lr beside it was never used, so its value becomes the lr. */
 static o8_status fetch_rates(o8_session *session, o8_checkpoint *checkpoint) {
     for (size_t i = 0; i < checkpoint->group_count; i++) {
         o8_options *group = &checkpoint->groups[i];
