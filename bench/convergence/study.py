@@ -79,16 +79,14 @@ def _load(path: Path) -> Result | None:
         return None
 
 
-def _process_class(runs: list[Run]) -> type[multiprocessing.process.BaseProcess]:
-    if runs[0].case.device == "cuda":  # which does not survive a fork
+def _process_class(device: str) -> type[multiprocessing.process.BaseProcess]:
+    if device == "cuda":  # which does not survive a fork
         return multiprocessing.get_context("spawn").Process
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or an import below might start it
     context = multiprocessing.get_context("forkserver")
-    # bitsandbytes is loaded for every contender, so that all start from the same memory.
-    modules = [__name__, "torch._dynamo", "bitsandbytes"]
-    if any(run.case.workload == "distilgpt2" for run in runs):
-        modules += ["transformers.models.gpt2.modeling_gpt2", "transformers.models.auto"]
-    context.set_forkserver_preload(modules)
+    # Every run starts from the same memory, whatever it uses and whichever command trained it.
+    gpt2 = ["transformers.models.gpt2.modeling_gpt2", "transformers.models.auto"]
+    context.set_forkserver_preload([__name__, "torch._dynamo", "bitsandbytes", *gpt2])
     return context.Process
 
 
@@ -102,7 +100,7 @@ def complete(runs: list[Run], corpus: text.Corpus, folder: Path) -> dict[Run, Re
     results = {run: result for run in runs if (result := _load(paths[run]))}
     missing = [run for run in runs if run not in results]
     print(f"{len(results)} of {len(runs)} runs are already in {folder}", file=sys.stderr)
-    process_class = _process_class(runs)
+    process_class = _process_class(runs[0].case.device)
     for run in tqdm(missing, "runs", len(runs), initial=len(results), unit="run"):
         process = process_class(target=_train_and_keep, args=(run, corpus, paths[run]), daemon=True)
         process.start()
