@@ -116,6 +116,22 @@ START_TEST(a_bad_weight_stays_one_element) {
 }
 END_TEST
 
+/* Such as a mask of -inf. Its second moment stays zero, which must not enter StableAdamW's mean. */
+START_TEST(bad_weights_do_not_slow_the_rest) {
+    enum { MASKED = FLAT_SIZE / 8 };
+    describe_case("%s", variants[_i].name);
+    rig *r = rig_new(CORE);
+    const slot *clean = rig_add_flat(r, variant_options(_i), O8_F32);
+    const slot *masked = rig_add_flat(r, variant_options(_i), O8_F32);
+    slot_fill(clean, 1);
+    slot_fill(masked, 1);
+    array_fill(array_slice(masked->weight, 0, MASKED), -INFINITY);
+    rig_run(r, 1, 30);
+    REQUIRE_NEAR(1 - array_mean(array_slice(masked->weight, MASKED, FLAT_SIZE - MASKED)),
+                 1 - array_mean(clean->weight), 0.01);
+}
+END_TEST
+
 START_TEST(f64_has_its_own_range) {
     rig *r = rig_new(_i);
     const slot *s = rig_add(r, plain_adamw(), shaped(O8_F64, 1, 2));
@@ -132,5 +148,6 @@ SUITE(nonfinite) {
     add_test(suite, bad_elements_keep_weight_and_state, path_count() * COUNT(formats), QUICK);
     add_test(suite, sums_leave_bad_elements_out, 2 * path_count(), QUICK);
     add_test(suite, a_bad_weight_stays_one_element, path_count(), QUICK);
+    add_test(suite, bad_weights_do_not_slow_the_rest, path_count(), QUICK);
     add_test(suite, f64_has_its_own_range, LEVEL_COUNT, QUICK);
 }

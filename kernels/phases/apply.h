@@ -19,19 +19,19 @@ typedef struct o8_outcome {
     bool has_moved; /* otherwise the weights have yet to follow the direction */
 } o8_outcome;
 
-/* Returns how many elements were left out. */
+/* Returns how many elements were left out. With `defer`, moving the weights may be left for later.
+ */
 O8_FN int o8_advance_chunk(const o8_rule_spec *spec, const o8_formats *formats, const o8_f *k,
-                           o8_place place, o8_element *elements, o8_outcome *outcome) {
+                           o8_place place, o8_element *elements, bool defer, o8_outcome *outcome) {
     o8_f(*number)[O8_MAX_STATES] = outcome->number;
     if (O8_LIKELY(o8_is_whole(place) && o8_is_tame(elements))) {
         O8_EACH_VECTOR (i) {
             outcome->direction[i] = spec->update(&elements[i], k, spec->with);
             outcome->weight[i] = elements[i].weight;
-            if (!O8_FEW_REGISTERS)
-                outcome->weight[i] = o8_move(elements[i].weight, outcome->direction[i], k);
+            if (!defer) outcome->weight[i] = o8_move(elements[i].weight, outcome->direction[i], k);
             o8_to_numbers(formats, elements[i].state, k[O8_EPS], number[i]);
         }
-        outcome->has_moved = !O8_FEW_REGISTERS;
+        outcome->has_moved = !defer;
         return 0;
     }
     int left_out = O8_CHUNK;
@@ -98,7 +98,8 @@ O8_FN o8_block_bounds o8_update_block(const o8_rule_spec *spec, o8_pass *pass,
         o8_outcome *outcome = &outcomes[two_loops ? chunk : 0];
         o8_element elements[O8_PACK];
         o8_load_elements(elements, operands, &pass->formats, scales, pass->k, place);
-        pass->left_out += o8_advance_chunk(spec, &pass->formats, pass->k, place, elements, outcome);
+        pass->left_out +=
+            o8_advance_chunk(spec, &pass->formats, pass->k, place, elements, two_loops, outcome);
         if (!two_loops) o8_deliver_chunk(pass, chunk, place, outcome, &dither, pending, &extents);
     }
     if (two_loops) {

@@ -41,10 +41,6 @@ O8_FN void o8_report_left_out(const o8_plan *plan, const o8_job *job, int count)
     if (plan->step_state) o8_atomic_add(&plan->step_state->nonfinite, (uint64_t)count);
 }
 
-O8_FN bool o8_terms_need_weights(const o8_rule_spec *spec, double coupled_decay) {
-    return spec->measures_weights || coupled_decay != 0;
-}
-
 /* The terms whose squares the rule wants summed; zero for the unusable lanes. */
 O8_FN void o8_rule_terms(const o8_rule_spec *spec, o8_element *element, const o8_f *k,
                          o8_f *terms) {

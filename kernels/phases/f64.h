@@ -44,8 +44,6 @@ O8_FN void o8_measure_f64(const o8_plan *plan, uint32_t job_index, int64_t first
                           const o8_rule_spec *spec) {
     const o8_job *job = &plan->jobs[job_index];
     const double *k = plan->decisions[job_index].k.f64;
-    o8_job read = *job;
-    if (spec && !o8_terms_need_weights(spec, k[O8_COUPLED_DECAY])) read.weight.data = read.grad;
     o8_accumulators first = O8_ZERO;
     o8_accumulators second = O8_ZERO;
     int64_t end = o8_end_of_blocks(job, first_block, O8_TILE_BLOCKS);
@@ -55,7 +53,7 @@ O8_FN void o8_measure_f64(const o8_plan *plan, uint32_t job_index, int64_t first
             if (at + j >= end) continue;
             double terms[O8_SUMS];
             if (spec) {
-                o8_element element = o8_load_f64(&read, spec->states, k, at + j);
+                o8_element element = o8_load_f64(job, spec->states, k, at + j);
                 o8_rule_terms(spec, &element, k, terms);
             } else {
                 double grad = ((const double *)job->grad)[at + j];

@@ -37,10 +37,7 @@ O8_FN void o8_measure_grad(const o8_plan *plan, uint32_t job_index, int64_t firs
 O8_FN void o8_measure_rule_as(const o8_plan *plan, uint32_t job_index, int64_t first_block,
                               const o8_rule_spec *spec, o8_flavour flavour) {
     const o8_job *job = &plan->jobs[job_index];
-    o8_operands operands = o8_operands_of(job, flavour);
-    /* The gradients stand in for weights that are not needed, and cost no more traffic. */
-    if (!o8_terms_need_weights(spec, plan->decisions[job_index].k.f32[O8_COUPLED_DECAY]))
-        operands.weight = operands.grad;
+    const o8_operands operands = o8_operands_of(job, flavour);
     const o8_formats formats = o8_formats_of(spec, o8_storage_of(flavour));
     o8_accumulators first = O8_ZERO;
     o8_accumulators second = O8_ZERO;

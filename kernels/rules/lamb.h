@@ -36,7 +36,6 @@ O8_FN o8_rule_spec o8_lamb_rule(unsigned with) {
     spec.prepare = o8_lamb_prepare;
     spec.measure = o8_lamb_measure;
     spec.adjust = o8_lamb_adjust;
-    spec.measures_weights = true;
     return spec;
 }
 

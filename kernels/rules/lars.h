@@ -38,7 +38,6 @@ O8_FN o8_rule_spec o8_lars_rule(unsigned with) {
     spec.update = o8_lars_update;
     spec.measure = o8_lars_measure;
     spec.adjust = o8_lars_adjust;
-    spec.measures_weights = true;
     return spec;
 }
 

@@ -58,7 +58,6 @@ typedef struct o8_rule_spec {
      * update and gives two terms, and `adjust` gets the sums of their squares. */
     void (*measure)(const o8_element *element, o8_f direction, const o8_f *k, o8_f *terms);
     void (*adjust)(double *k, const o8_occasion *occasion, const double *sums);
-    bool measures_weights; /* otherwise `measure` has no use for them */
 } o8_rule_spec;
 
 O8_FN o8_rule_spec o8_new_rule(o8_rule rule, const char *name, unsigned has, unsigned with) {
