@@ -69,4 +69,4 @@ START_TEST(every_interval_is_unbiased) {
 }
 END_TEST
 
-SUITE(dither) { add_test(suite, every_interval_is_unbiased, COUNT(cases) * COUNT(scales), LONG); }
+SUITE(dither) { add_test(suite, every_interval_is_unbiased, COUNT(cases) * COUNT(scales), QUICK); }
