@@ -9,6 +9,7 @@ from torch.optim.optimizer import ParamsT
 from . import _library as lib
 from . import _own_format, _state_dict
 from ._geometry import local
+from ._hooks import wrapped_when_watched
 from ._options import (
     IMPLEMENTATION_KEYS,
     SHARED_KEYS,
@@ -34,6 +35,8 @@ class Optimizer(torch.optim.Optimizer):
 
     # GradScaler then hands over its scale and overflow flag, and never waits for the device.
     _step_supports_amp_scaling = True
+
+    profile_hook_step = staticmethod(wrapped_when_watched)
 
     def __init__(self, params: ParamsT, hyperparameters: Group, options: Options) -> None:
         for key in options.keys() - Options.__annotations__.keys():

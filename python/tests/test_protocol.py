@@ -1,5 +1,6 @@
 """What PyTorch expects of an optimizer, and what a step may cost."""
 
+import importlib
 import tracemalloc
 
 import pytest
@@ -59,6 +60,29 @@ def test_hooks_run_once_and_in_order():
         ("pre load_state_dict", True, False),
         ("post load_state_dict", True, True),
     ]
+
+
+@pytest.mark.parametrize("when", ["pre", "post"])
+@pytest.mark.parametrize("is_global", [False, True])
+def test_each_kind_of_step_hook_runs_when_it_is_the_only_one(when, is_global):
+    step_with(optimizer := build("AdamW", [constant_param()]), 1)
+    if is_global:
+        module = importlib.import_module("torch.optim.optimizer")
+        register = getattr(module, f"register_optimizer_step_{when}_hook")
+    else:
+        register = getattr(optimizer, f"register_step_{when}_hook")
+    calls = []
+    with register(lambda stepped, *_: calls.append(stepped)):
+        optimizer.step()
+    optimizer.step()
+    assert calls == [optimizer]
+
+
+def test_the_profiler_sees_the_step():
+    step_with(optimizer := build("AdamW", [constant_param()]), 1)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        optimizer.step()
+    assert "Optimizer.step#AdamW.step" in [event.name for event in profile.events()]
 
 
 def test_hooks_may_wrap_and_unwrap_the_whole_state_dict():
