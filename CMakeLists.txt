@@ -24,10 +24,12 @@ add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:-Wall;-Wextra;-Wshadow>"
 include(cmake/library.cmake)
 include(cmake/cuda.cmake)
 
-# The Python package has no use for the rest, and so needs neither Jansson nor xxHash.
-if(SKBUILD AND PROJECT_IS_TOP_LEVEL)
-  include(cmake/wheel.cmake)
-  return()
+if(PROJECT_IS_TOP_LEVEL)
+  include(cmake/python.cmake)
+  # The Python package has no use for the rest, and so needs neither Jansson nor xxHash.
+  if(SKBUILD)
+    return()
+  endif()
 endif()
 
 include(cmake/checkpoint.cmake)

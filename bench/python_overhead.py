@@ -1,10 +1,12 @@
 """What Python adds to a step: the time of `step()` with the call of the library left out.
 
-torch's fused AdamW is measured in the same way, without the call of its kernel.
+torch's fused AdamW is measured in the same way, without the call of its kernel. Warm steps follow
+one another. Cold ones each follow a pass over much memory, as they do in training.
 """
 
 import argparse
 import functools
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -59,7 +61,8 @@ def make_params(case: Case) -> list[torch.nn.Parameter]:
     return params
 
 
-def microseconds_a_tensor(contender: str, case: Case, repeats: int) -> float:
+def microseconds_a_tensor(contender: str, case: Case, repeats: int, sweep: torch.Tensor) -> float:
+    """Each step comes after a pass over `sweep`."""
     build, owner, name = CONTENDERS[contender]
     params = make_params(case)
     optimizer = build([{"params": params[first :: case.groups]} for first in range(case.groups)])
@@ -75,6 +78,7 @@ def microseconds_a_tensor(contender: str, case: Case, repeats: int) -> float:
             param = params[repeat % len(params)]
             if case.changing:
                 param.grad = None
+            sweep.add_(1)
             start = time.thread_time()  # not the time that other processes take
             optimizer.step()
             times.append(time.thread_time() - start)
@@ -85,10 +89,11 @@ def microseconds_a_tensor(contender: str, case: Case, repeats: int) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tensors", type=int, default=448)
-    parser.add_argument("--repeats", type=int, default=200)
+    parser.add_argument("--repeats", type=int, default=21)
+    parser.add_argument("--sweep", type=int, default=256, help="MiB that empty the caches")
     arguments = parser.parse_args()
-    if min(arguments.tensors, arguments.repeats) < 1:
-        parser.error("--tensors and --repeats must be at least 1")
+    if min(arguments.tensors, arguments.repeats, arguments.sweep) < 1:
+        parser.error("--tensors, --repeats and --sweep must be at least 1")
     torch.set_num_threads(1)
     dist.init_process_group("gloo", store=HashStore(), rank=0, world_size=1)
 
@@ -101,10 +106,16 @@ def main() -> None:
         f"{count} DTensors, one group": Case(count, sharded=True),
         "1 tensor": Case(1),
     }
-    print(f"{'median microseconds a tensor':32}", *(f"{name:>12}" for name in CONTENDERS))
+    sweeps = {"warm": torch.zeros(0), "cold": torch.zeros(arguments.sweep << 18)}
+    columns = list(itertools.product(sweeps, CONTENDERS))
+    titles = (f"{f'{name}, {caches}':>18}" for caches, name in columns)
+    print(f"{'median microseconds a tensor':32}", *titles)
     for label, case in cases.items():
-        times = (microseconds_a_tensor(name, case, arguments.repeats) for name in CONTENDERS)
-        print(f"{label:32}", *(f"{each:12.2f}" for each in times))
+        times = (
+            microseconds_a_tensor(name, case, arguments.repeats, sweeps[caches])
+            for caches, name in columns
+        )
+        print(f"{label:32}", *(f"{each:18.2f}" for each in times))
     dist.destroy_process_group()
 
 

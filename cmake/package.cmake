@@ -1,12 +1,17 @@
 # The shared library and the install rules. It comes last, when the static library is complete.
 
 include(${CMAKE_CURRENT_LIST_DIR}/shared.cmake)
+o8_add_shared(optim8_shared)
+add_library(optim8::shared ALIAS optim8_shared)
+target_include_directories(optim8_shared INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 set_target_properties(optim8_shared PROPERTIES
+  EXPORT_NAME shared
   VERSION ${PROJECT_VERSION}
   SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
 
 # What the static library passes on. Given a path to libgomp, CMake would warn that LibTorch's copy
 # hides it, which is just what makes the two share one runtime.
+get_target_property(o8_libraries optim8 LINK_LIBRARIES)
 set(o8_in_build ${o8_libraries})
 if("gomp" IN_LIST OpenMP_C_LIB_NAMES)
   list(TRANSFORM o8_in_build REPLACE OpenMP::OpenMP_C gomp)

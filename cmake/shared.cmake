@@ -1,17 +1,16 @@
-# The shared library, from the objects of the static one, which must be complete by now.
+# o8_add_shared(TARGET): a liboptim8.so from the objects that the static library has by now.
 
-get_target_property(o8_objects optim8 SOURCES)
-get_target_property(o8_libraries optim8 LINK_LIBRARIES)
+include_guard()
 
-add_library(optim8_shared SHARED ${o8_objects})
-add_library(optim8::shared ALIAS optim8_shared)
-# Two targets that list one generated file must not both be the first to make it.
-add_dependencies(optim8_shared optim8)
-target_include_directories(optim8_shared INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
-target_link_libraries(optim8_shared PRIVATE ${o8_libraries})
-target_link_options(optim8_shared PRIVATE
-  LINKER:--version-script=${CMAKE_CURRENT_LIST_DIR}/exports.map LINKER:--as-needed)
-set_target_properties(optim8_shared PROPERTIES
-  OUTPUT_NAME optim8
-  EXPORT_NAME shared
-  LINK_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/exports.map)
+function(o8_add_shared target)
+  get_target_property(objects optim8 SOURCES)
+  get_target_property(libraries optim8 LINK_LIBRARIES)
+  set(exports ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/exports.map)
+
+  add_library(${target} SHARED ${objects})
+  # Two targets that list one generated file must not both be the first to make it.
+  add_dependencies(${target} optim8)
+  target_link_libraries(${target} PRIVATE ${libraries})
+  target_link_options(${target} PRIVATE LINKER:--version-script=${exports} LINKER:--as-needed)
+  set_target_properties(${target} PROPERTIES OUTPUT_NAME optim8 LINK_DEPENDS ${exports})
+endfunction()

@@ -3,15 +3,15 @@
 
 # run_with_pytorch MODULE [ARGUMENT...]: runs a module of bench/ on this checkout's optim8, with
 # CUDA where there are a GPU and nvcc. O8_PYTHON names an interpreter to use in place of the pinned
-# environment's, and O8_LIBRARY a liboptim8.so to use in place of a build.
+# environment's, and O8_LIBRARY the liboptim8.so of a target optim8_python that is already built.
 run_with_pytorch() {
     local python=${O8_PYTHON:-} library=${O8_LIBRARY:-} backend=(-DO8_CUDA=OFF) gpus
     [[ -n $python ]] || python=$(python_tools pytorch)/bin/python || exit
     if [[ -z $library ]]; then
         gpus=$(usable_gpus)
         [[ -z $gpus ]] || backend=(-DO8_CUDA=ON -DCMAKE_CUDA_ARCHITECTURES="$gpus")
-        build python optim8_shared "${backend[@]}"
-        library=$root/build/python/liboptim8.so
+        build python optim8_python "${backend[@]}"
+        library=$root/build/python/python/liboptim8.so
     fi
     ln -sfn "$(realpath "$library")" "$root/python/optim8/liboptim8.so"
     PYTHONPATH=$root/python:$root/bench${PYTHONPATH:+:$PYTHONPATH} exec "$python" -m "$@"

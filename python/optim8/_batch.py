@@ -16,12 +16,6 @@ from ._geometry import Geometry, local
 ByPosition = Sequence[Any] | Mapping[int, Any]
 
 
-def _column(structs: "ctypes.Array[Any]", offset: int) -> memoryview:
-    """The pointer at this offset in all the structs."""
-    words = memoryview(structs).cast("B").cast("Q")
-    return words[offset // words.itemsize :: len(words) // len(structs)]
-
-
 class Batch:
     """It lasts for as long as the same bindings take part."""
 
@@ -41,10 +35,8 @@ class Batch:
             b"".join([each.param_record for each in bindings])
         )
         first, size = ctypes.addressof(self._tensors), ctypes.sizeof(lib.Tensor)
-        pointers = array("Q", range(first, first + count * size, size))
-        _column(self.records, lib.Param.tensor.offset)[:] = pointers
-        self._weights = _column(self._tensors, lib.Tensor.weight.offset)
-        self._grads = _column(self._tensors, lib.Tensor.grad.offset)
+        words = memoryview(self.records).cast("B").cast("Q")  # a record starts with its tensor
+        words[:: len(words) // count] = array("Q", range(first, first + count * size, size))
 
         self.workspace = lib.Workspace()  # the runner supplies the memory
         lib.check(lib.c.o8_workspace_describe(self.workspace, self.records, count))
@@ -56,12 +48,8 @@ class Batch:
 
     def follow(self, params: ByPosition, grads: ByPosition, states: ByPosition) -> bool:
         """Takes the addresses of weights and gradients. False if anything else has changed."""
-        found = self._footprint.match(self.pick(params), self.pick(grads), self.pick(states))
-        if found is None:
-            return False
-        addresses, count = array("Q", found), len(self._positions)
-        self._weights[:], self._grads[:] = addresses[:count], addresses[count:]
-        return True
+        pick = self.pick
+        return self._footprint.match(pick(params), pick(grads), pick(states), self._tensors)
 
     def use_copies(self, params: ByPosition, grads: ByPosition) -> list["Copies"]:
         """For the tensors that the library cannot step where they are."""

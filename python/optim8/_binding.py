@@ -9,6 +9,11 @@ from ._options import GroupOptions
 from ._state import Layout, ParamState, conformed
 
 
+def _has_memory(tensor: torch.Tensor) -> bool:
+    """The address of a freed tensor, or of a subclass that wraps others, is its bare offset."""
+    return tensor.data_ptr() != tensor.storage_offset() * tensor.itemsize
+
+
 def _check_grad(geometry: Geometry, grad: torch.Tensor) -> None:
     name, weight, part = geometry.name, geometry.weight, local(grad)
     if part.layout != torch.strided:
@@ -25,7 +30,7 @@ def _check_grad(geometry: Geometry, grad: torch.Tensor) -> None:
             f"{name} is {tuple(weight.shape)} on {weight.device}, "
             f"and its gradient is {tuple(part.shape)} on {part.device}"
         )
-    if part.numel() and not all(each.untyped_storage().data_ptr() for each in (part, weight)):
+    if part.numel() and not all(map(_has_memory, (part, weight))):
         raise ValueError(f"{name} or its gradient has no memory of its own")
 
 
@@ -78,4 +83,4 @@ class Binding:
         self.footprint = Footprint.of_one(param, grad, state, tuple(layout.buffers))
 
     def holds(self, param: torch.Tensor, grad: torch.Tensor, state: ParamState) -> bool:
-        return self.footprint.match([param], [grad], [state]) is not None
+        return self.footprint.match([param], [grad], [state], lib.Tensor())

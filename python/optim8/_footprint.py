@@ -1,109 +1,90 @@
 """What has to stay the same about tensors for their bindings to hold.
 
-Looking at it is most of what a tensor costs in Python. So it is taken a property at a time, for all
-tensors at once: the loops then run in C, and each goes over little memory.
+Looking at it in Python would cost more than stepping a small tensor, so native/footprint.c does.
 """
 
-import functools
-from collections.abc import Hashable, Iterable
-from itertools import chain, compress, repeat
-from operator import attrgetter, eq, itemgetter, mul
+import ctypes
+from itertools import repeat
 
 import torch
 
+from . import _library as lib
+from . import _native
 from ._geometry import local
+from ._native import Slot
 from ._state import HEADER, ParamState
 
-_flat = chain.from_iterable
-_address = torch.Tensor.data_ptr
-_offset = torch.Tensor.storage_offset
-_size = attrgetter("nbytes")
-_itemsize = attrgetter("itemsize")
-_header = itemgetter(*HEADER)
-_shape = attrgetter("shape")
-_dtype = attrgetter("dtype")
-_stride = torch.Tensor.stride
-_device = torch.Tensor.get_device
-
 Tensors = list[torch.Tensor]
-Column = tuple[Hashable, ...]
+
+_LOCAL_PART = "_local_tensor"
+_WORD = 8
 
 
-def _local_parts(tensors: Tensors) -> Tensors:
-    return list(map(getattr, tensors, repeat("_local_tensor"), tensors))
-
-
-def _any_freed(tensors: Tensors, addresses: list[int]) -> bool:
-    """Once its storage is freed, a tensor's address is its bare offset, which is under 1 TB."""
-    if min(addresses) >= 1 << 40:
-        return False
-    offsets = map(mul, map(_offset, tensors), map(_itemsize, tensors))
-    return any(map(torch.Tensor.numel, compress(tensors, map(eq, addresses, offsets))))
-
-
-@functools.lru_cache(maxsize=4096)
-def _shared(column: Column) -> Column:
-    """One object for equal columns, which then stays in the processor's cache."""
-    return column
+def _address_of(buffer: bytearray) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
 
 
 class Footprint:
-    def __init__(self, array_keys: list[tuple[str, ...]], any_spread: bool) -> None:
-        self._array_keys = array_keys
-        self._any_spread = any_spread
-        self._columns: list[Column] = []  # of one tensor, to be joined with others'
-        self._known: list[Hashable] = []  # the columns of all tensors, end to end
+    """Of some parameters: each tensor's dtype, device, shape and strides, the state's addresses and
+    number of entries, and the placements of gradients that are DTensors."""
+
+    def __init__(self, slots: bytes, known: bytes, keys: object, placements: list[object]) -> None:
+        self._slots, self._known, self._found = bytearray(slots), known, bytearray(len(known))
+        self._keys = keys  # which the slots point at
+        self._placements = placements
+        self._any_spread = any(placements)
+        self._record = _native.Footprint(
+            dlpack=_native.DLPACK,
+            storage_offset="storage_offset",
+            slots=_address_of(self._slots),
+            slot_count=len(slots) // ctypes.sizeof(Slot),
+            words=_address_of(self._found),
+            word_count=len(known) // _WORD,
+        )
 
     @staticmethod
     def of_one(
         weight: torch.Tensor, grad: torch.Tensor, state: ParamState, array_keys: tuple[str, ...]
     ) -> "Footprint":
-        is_spread = any(local(each) is not each for each in (weight, grad, *state.values()))
-        footprint = Footprint([array_keys], is_spread)
-        _, columns = footprint._look_at([weight], [grad], [state])
-        footprint._columns = [_shared(tuple(column)) for column in columns]
-        footprint._known = list(_flat(footprint._columns))
+        keys = (*array_keys, *HEADER)
+        tensors = [weight, grad, *map(state.__getitem__, keys)]
+        slots = (Slot * len(tensors))(Slot(), Slot(), *map(Slot, keys))
+        for slot, tensor in zip(slots, tensors, strict=True):
+            if (part := local(tensor)) is not tensor:
+                slot.unwrap = _LOCAL_PART
+            slot.object, slot.impl = id(part), part._cdata
+            slot.storage = part.untyped_storage()._cdata
+        layouts = sum(2 + 2 * local(each).dim() for each in tensors)
+        blank = bytes(_WORD * (layouts + 1 + len(keys)))  # with the state's size and addresses
+        footprint = Footprint(bytes(slots), blank, keys, [getattr(grad, "placements", None)])
+        _native.read_footprint(footprint._record, [weight], [grad], [state], lib.Tensor())
+        footprint._known = bytes(footprint._found)
         return footprint
 
     @staticmethod
     def joined(parts: list["Footprint"]) -> "Footprint":
-        footprint = Footprint(
-            [keys for part in parts for keys in part._array_keys],
-            any(part._any_spread for part in parts),
+        return Footprint(
+            b"".join([part._slots for part in parts]),
+            b"".join([part._known for part in parts]),
+            [part._keys for part in parts],
+            [part._placements[0] for part in parts],
         )
-        footprint._known = list(_flat(_flat(zip(*[part._columns for part in parts], strict=True))))
-        return footprint
 
-    def _look_at(
-        self, weights: Tensors, grads: Tensors, states: list[ParamState]
-    ) -> tuple[Tensors, list[Iterable[Hashable]]]:
-        """This rank's weights followed by its gradients, and a column for each property."""
-        pairs = zip(states, self._array_keys, strict=True)
-        arrays = [state[key] for state, keys in pairs for key in keys]
-        placements: Iterable[Hashable] = repeat(None, len(grads))
+    def match(
+        self,
+        weights: Tensors,
+        grads: Tensors,
+        states: list[ParamState],
+        tensors: "lib.Tensor | ctypes.Array[lib.Tensor]",
+    ) -> bool:
+        """Points `tensors` at the weights and gradients, which may move from step to step. False if
+        anything else has changed."""
         if self._any_spread:
             placements = map(getattr, grads, repeat("placements"), repeat(None))
-            weights, grads, arrays = map(_local_parts, (weights, grads, arrays))
-        return weights + grads, [
-            *(map(_shape, weights), map(_stride, weights)),
-            *(map(_dtype, weights), map(_device, weights)),
-            *(map(_shape, grads), map(_stride, grads)),
-            *(map(_dtype, grads), map(_device, grads)),
-            placements,
-            map(len, states),
-            map(_address, arrays),
-            map(_size, arrays),  # a smaller tensor may have been given the same address
-            map(_address, _flat(map(_header, states))),
-        ]
-
-    def match(self, weights: Tensors, grads: Tensors, states: list[ParamState]) -> list[int] | None:
-        """The addresses of the weights and then of the gradients, which may move from step to step.
-        None if anything else has changed."""
+            if list(placements) != self._placements:
+                return False
         try:
-            tensors, columns = self._look_at(weights, grads, states)
-            if not all(map(eq, _flat(columns), self._known)):
-                return None
-            addresses = list(map(_address, tensors))
-        except (KeyError, TypeError, RuntimeError):  # binding anew will say what is wrong
-            return None
-        return None if _any_freed(tensors, addresses) else addresses
+            is_read = _native.read_footprint(self._record, weights, grads, states, tensors)
+        except (AttributeError, KeyError, TypeError, RuntimeError):
+            return False  # binding anew will say what is wrong
+        return is_read and self._found == self._known

@@ -1,9 +1,9 @@
 """All that an optimizer derives from its groups and state. It can be dropped and made anew at any
 time, except for the runners' step state."""
 
-from collections.abc import MutableMapping
+from collections.abc import MutableMapping, Sequence
 from itertools import chain, compress, count, repeat
-from operator import is_not, itemgetter
+from operator import is_, is_not, itemgetter
 
 import torch
 
@@ -70,6 +70,13 @@ def _grads_of(params: list[torch.Tensor]) -> list[torch.Tensor | None]:
     return [
         each.grad if (main := getattr(each, "main_grad", None)) is None else main for each in params
     ]
+
+
+def _states_of(states: States, params: list[torch.Tensor]) -> Sequence[ParamState | None]:
+    """They are usually in the parameters' order, and hashing a tensor is a call into Python."""
+    if len(states) == len(params) and all(map(is_, states, params)):
+        return list(states.values())
+    return list(map(states.get, params))
 
 
 class Stepper:
@@ -153,7 +160,7 @@ class Stepper:
         params: list[torch.Tensor],
         grads: list[torch.Tensor | None],
     ) -> None:
-        state_at = list(map(states.get, params))
+        state_at = _states_of(states, params)
         has_grad = list(map(is_not, grads, repeat(None)))
         group_sizes = list(map(len, map(_params_of, groups)))
         needed_for = (has_grad, group_sizes, self._options.copy())
@@ -182,11 +189,11 @@ class Stepper:
         grads: ByPosition,
     ) -> None:
         """The library's step needs dense memory, and is hidden from autograd."""
+        torch.autograd.graph.increment_version(batch.pick(params))  # while they are in the cache
         copies = batch.use_copies(params, grads)
         self.runner(batch.device, groups).step(batch, config)
         for each in copies:
             each.write_back(config.zero_grad)
-        torch.autograd.graph.increment_version(batch.pick(params))
 
     def step(
         self,

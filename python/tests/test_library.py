@@ -9,8 +9,10 @@ import pytest
 import torch
 
 from optim8 import _library as lib
+from optim8 import _native
 
-INCLUDE = Path(__file__).parents[2] / "include"
+ROOT = Path(__file__).parents[2]
+INCLUDE = ROOT / "include"
 STRUCTS = {
     "o8" + re.sub("([A-Z])", r"_\1", name).lower(): value
     for name, value in vars(lib).items()
@@ -26,7 +28,8 @@ C_TYPES = {
 
 
 def claims():
-    for name, struct in STRUCTS.items():
+    native = {"o8_slot": _native.Slot, "o8_footprint": _native.Footprint}
+    for name, struct in (STRUCTS | native).items():
         yield f"sizeof({name}) == {ctypes.sizeof(struct)}"
         for field, kind in struct._fields_:
             member = f"(({name} *)0)->{field}"
@@ -47,12 +50,31 @@ def claims():
     yield "offsetof(o8_state_header, nonfinite) == 8 && offsetof(o8_state_header, ratio_eps) == 16"
 
 
+def compile_with(files, assertions):
+    source = "".join(f'#include "{file}"\n' for file in files)
+    source += "".join(f'_Static_assert({each}, "{each}");\n' for each in assertions)
+    command = ["cc", "-fsyntax-only", f"-I{ROOT}", f"-I{INCLUDE}", "-xc", "-"]
+    subprocess.run(command, input=source, text=True, check=True)
+
+
 def test_the_compiler_confirms_each_offset_type_and_constant():
     assert {"o8_options", "o8_step_state"} < STRUCTS.keys()
-    source = "#include <optim8/optim8.h>\n"
-    source += "".join(f'_Static_assert({claim}, "{claim}");\n' for claim in claims())
-    command = ["cc", "-fsyntax-only", f"-I{INCLUDE}", "-xc", "-"]
-    subprocess.run(command, input=source, text=True, check=True)
+    compile_with(["python/native/footprint.c"], claims())
+
+
+def test_the_copy_of_dlpack_is_laid_out_as_pytorchs():
+    view = ("data", "ndim", "shape", "strides", "byte_offset")
+    fields = [("dl_tensor", name, "DLTensor", name) for name in view] + [
+        ("dl_tensor", "device_type", "DLTensor", "device.device_type"),
+        ("dl_tensor", "device_id", "DLTensor", "device.device_id"),
+        ("dl_tensor", "type_code", "DLTensor", "dtype.code"),
+        ("dl_tensor", "bits", "DLTensor", "dtype.bits"),
+        ("dl_exchange_api", "view", "DLPackExchangeAPI", "dltensor_from_py_object_no_sync"),
+    ]
+    offsets = ["offsetof({}, {}) == offsetof({}, {})".format(*each) for each in fields]
+    theirs = Path(torch.__file__).parent / "include/ATen/dlpack.h"
+    size = "sizeof(dl_tensor) == sizeof(DLTensor)"
+    compile_with(["python/native/foreign.h", theirs], [size, *offsets])
 
 
 @pytest.mark.parametrize("name", STRUCTS)

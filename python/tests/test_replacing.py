@@ -1,5 +1,6 @@
 """The library works on raw addresses, and users change tensors between steps in many ways."""
 
+import sys
 import weakref
 
 import pytest
@@ -231,3 +232,70 @@ def test_values_set_beside_codes_are_refused():
     optimizer.state[param]["exp_avg"] = torch.zeros_like(param)
     with pytest.raises(ValueError, match="kept as exp_avg_codes"):
         optimizer.step()
+
+
+@pytest.mark.parametrize("key", ["step", "nonfinite", "ratio_eps_bits", "scales"])
+def test_one_tensor_moved_through_data_changes_no_bit(key):
+    moved, unmoved = (build("AdamW", random_params(shapes=[(16, 300)])) for _ in range(2))
+    (param,) = train(moved, 2)
+    moved.state[param][key].data = moved.state[param][key].clone()
+    for optimizer in (moved, unmoved):
+        train(optimizer, range(2, 4) if optimizer is moved else 4)
+        optimizer.param_groups[0]["eps"] = 1e-3
+        with pytest.warns(RuntimeWarning):
+            step_with(optimizer, torch.tensor([torch.nan, 1] * 150))
+    assert same_bits(snapshot(moved), snapshot(unmoved))
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda grad: grad.to_sparse(), "sparse gradient"),
+        (lambda grad: grad.to("meta"), "on meta"),
+        (lambda grad: grad.int(), "torch.int32"),
+        (lambda grad: grad[None], r"\(1, 4096\)"),
+        (lambda grad: grad[:100], r"\(100,\)"),
+        (lambda grad: torch._efficientzerotensor(grad.shape), "no memory of its own"),
+    ],
+    ids=["sparse", "meta", "integer", "more dimensions", "shorter", "no memory"],
+)
+def test_a_gradient_that_turns_bad_is_refused(spoil, message):
+    step_with(optimizer := build("Adam", [good := constant_param(), bad := constant_param()]), 1)
+    before = snapshot(optimizer)
+    bad.main_grad = spoil(good.grad)
+    with pytest.raises(ValueError, match=f"parameter 1 of group 0.*{message}"):
+        optimizer.step()
+    assert same_bits(snapshot(optimizer), before)
+
+
+@pytest.mark.parametrize("shape", [(64, 64), (4,) * 6])
+def test_a_gradient_with_new_strides_at_the_old_address_is_followed(shape):
+    viewed, copied = (build("Adam", random_params(shapes=[shape])) for _ in range(2))
+    for optimizer in (viewed, copied):
+        (param,) = train(optimizer, 2)
+        param.grad = param.grad.mT if optimizer is viewed else param.grad.mT.contiguous()
+        optimizer.step()
+    assert same_bits(snapshot(viewed), snapshot(copied))
+
+
+def test_subclasses_step_like_plain_tensors():
+    class Tagged(torch.Tensor):
+        pass
+
+    tagged = [torch.nn.Parameter(each.detach().as_subclass(Tagged)) for each in random_params()]
+    assert same_bits(train(build("AdamW", tagged), 3), train(build("AdamW", random_params()), 3))
+
+
+def test_states_in_another_order_stay_with_their_parameters():
+    turned, kept = (build("AdamW", random_params(shapes=[(4096,)] * 3)) for _ in range(2))
+    train(turned, 2)
+    turned.state = dict(reversed(turned.state.items()))
+    assert same_bits(train(turned, range(2, 4)), train(kept, 4))
+
+
+def test_steps_leak_no_reference():
+    (param,) = train(optimizer := build("AdamW", [constant_param()]), 2)
+    objects = [param, param.grad, optimizer.state[param], *state_tensors(optimizer)]
+    before = list(map(sys.getrefcount, objects))
+    optimizer.step()
+    assert list(map(sys.getrefcount, objects)) == before
