@@ -108,7 +108,9 @@ def test_the_bf16_baseline_has_fp32_state_and_master_weights():
         assert not torch.equal(param.float(), master)
 
 
-def test_state_that_is_not_8_bit_is_caught():
+def test_state_that_is_not_8_bit_is_caught(monkeypatch):
+    # Its overrides are global, and would outlive the test.
+    monkeypatch.setattr("bitsandbytes.optim.optimizer.GlobalOptimManager._instance", None)
     with pytest.raises(RuntimeError, match=r"unquantized 0\.weight"):
         contenders.check_quantized("bitsandbytes", *stepped("bitsandbytes-emb32"))
 
