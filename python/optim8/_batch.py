@@ -26,6 +26,7 @@ class Batch:
         self._positions = [each.position for each in bindings]
         self._footprint = Footprint.joined([each.footprint for each in bindings])
         self._copied = [row for row, each in enumerate(bindings) if each.needs_copies]
+        self._single = [row for row, each in enumerate(bindings) if each.may_turn_negative]
 
         count = len(bindings)
         self._tensors = (lib.Tensor * count).from_buffer_copy(
@@ -53,10 +54,10 @@ class Batch:
 
     def use_copies(self, params: ByPosition, grads: ByPosition) -> list["Copies"]:
         """For the tensors that the library cannot step where they are."""
-        return [
-            Copies(self._tensors[row], params[self._positions[row]], grads[self._positions[row]])
-            for row in self._copied
-        ]
+        rows, at = self._copied, self._positions
+        if self._single:
+            rows = rows + [row for row in self._single if local(grads[at[row]]).is_neg()]
+        return [Copies(self._tensors[row], params[at[row]], grads[at[row]]) for row in rows]
 
 
 def batches_of(bindings: list[Binding]) -> list[Batch]:

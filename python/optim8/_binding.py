@@ -16,6 +16,8 @@ def _has_memory(tensor: torch.Tensor) -> bool:
 
 def _check_grad(geometry: Geometry, grad: torch.Tensor) -> None:
     name, weight, part = geometry.name, geometry.weight, local(grad)
+    if not isinstance(part, torch.Tensor):
+        raise TypeError(f"{name} has a main_grad of type {type(part).__name__}, not a tensor")
     if part.layout != torch.strided:
         raise ValueError(f"{name} has a sparse gradient, and only dense ones are supported")
     if part.dtype not in lib.DTYPES:
@@ -73,6 +75,9 @@ class Binding:
         self.mesh = spread.device_mesh if spread is not None else None
         self.placements = spread.placements if spread is not None else ()
         self.needs_copies = not (geometry.is_in_order(weight) and geometry.is_in_order(part))
+        # The imaginary part of a conjugate is a negative view, which a footprint does not show. It
+        # has gaps unless it is a single number, and autograd then hands it over as it is.
+        self.may_turn_negative = part.numel() == 1 and not self.needs_copies
 
         self.tensor = layout.tensor
         self.tensor.id = position + 1

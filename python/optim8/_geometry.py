@@ -121,9 +121,10 @@ class Geometry:
         return tensor
 
     def is_in_order(self, tensor: torch.Tensor) -> bool:
-        """And aligned, which a weight that is mapped from a safetensors file may not be."""
+        """And aligned, which a weight that is mapped from a safetensors file may not be. And not a
+        negative view, whose memory holds the opposite of its values."""
         is_aligned = tensor.data_ptr() % tensor.itemsize == 0
-        return is_aligned and tensor.permute(self.order).is_contiguous()
+        return is_aligned and not tensor.is_neg() and tensor.permute(self.order).is_contiguous()
 
     def zeros(self, dtype: torch.dtype) -> torch.Tensor:
         """One element for each of the local weight's, in this order."""

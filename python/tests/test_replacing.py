@@ -268,6 +268,26 @@ def test_a_gradient_that_turns_bad_is_refused(spoil, message):
     assert same_bits(snapshot(optimizer), before)
 
 
+def test_a_main_grad_that_is_no_tensor_is_refused():
+    step_with(optimizer := build("Adam", [param := constant_param()]), 1)
+    param.main_grad = param.grad.tolist()
+    with pytest.raises(TypeError, match="parameter 0 of group 0 has a main_grad of type list"):
+        optimizer.step()
+
+
+@pytest.mark.parametrize("conjugates", [(True, False), (False, True)])
+def test_a_gradient_that_autograd_leaves_as_a_negative_view_keeps_its_sign(conjugates):
+    optimizer = build("SGD", [param := constant_param(shape=())], lr=1, momentum=0)
+    for conjugate in conjugates:
+        number = torch.complex(torch.ones(()), param)
+        optimizer.zero_grad()
+        (3j * (number.conj() if conjugate else number)).real.backward()
+        assert param.grad.is_neg() == conjugate
+        expected = (param - param.grad).item()
+        optimizer.step()
+        assert param.item() == expected
+
+
 @pytest.mark.parametrize("shape", [(64, 64), (4,) * 6])
 def test_a_gradient_with_new_strides_at_the_old_address_is_followed(shape):
     viewed, copied = (build("Adam", random_params(shapes=[shape])) for _ in range(2))
