@@ -6,36 +6,25 @@ weights wrongly. A missed target does not change it.
 """
 
 import argparse
-import math
 import re
 import subprocess
 import sys
 from collections.abc import Iterable
+from itertools import chain
 from pathlib import Path
 
 import torch
 from tqdm import tqdm
 
+from command_line import ROOT, ending_plainly, parser_for, positive
+
 from . import machine, plot, table
 from .cases import CASES, SASS
 from .measure import measure
-from .native import ROOT
 from .results import Run
 from .rounds import FEWEST_ROUNDS, Effort
 
 _SECONDS = 4
-
-
-def positive_integer(text: str) -> int:
-    if int(text) < 1:
-        raise ValueError
-    return int(text)
-
-
-def duration(text: str) -> float:
-    if not 0 < float(text) < math.inf:
-        raise ValueError
-    return float(text)
 
 
 def pattern(text: str) -> re.Pattern[str]:
@@ -46,14 +35,10 @@ def pattern(text: str) -> re.Pattern[str]:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        "scripts/bench --peers",
-        description=__doc__,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
+    parser = parser_for("scripts/bench --peers", __doc__)
     add = parser.add_argument
     add("--device", choices=("cpu", "cuda"), help="only this (default: the CPU, and a GPU if any)")
-    add("--threads", type=positive_integer, metavar="N", help="for all (default: every core)")
+    add("--threads", type=positive(int), metavar="N", help="for all (default: every core)")
     which = parser.add_mutually_exclusive_group().add_argument
     which("--all", action="store_true", help=f"add each variant on each model, and {SASS}")
     which(
@@ -66,10 +51,10 @@ def _parser() -> argparse.ArgumentParser:
     effort = parser.add_mutually_exclusive_group().add_argument
     effort(
         "--seconds",
-        type=duration,
+        type=positive(float),
         help=f"of rounds in each case, which takes at least {FEWEST_ROUNDS} (default {_SECONDS})",
     )
-    effort("--rounds", type=positive_integer, metavar="N", help="exactly so many in each case")
+    effort("--rounds", type=positive(int), metavar="N", help="exactly so many in each case")
     add(
         "--output",
         type=Path,
@@ -113,6 +98,11 @@ def _count_instructions() -> str:
     return f"{SASS}: not run\n{done.stderr.strip()}"
 
 
+def _save(run: Run, path: Path) -> None:
+    path.with_suffix(".png").unlink(missing_ok=True)  # it is of another run
+    run.save(path)
+
+
 def _run(names: list[str], arguments: argparse.Namespace, path: Path) -> Run:
     cases = [CASES[name] for name in names if name != SASS]
     run = Run({}, machine.versions())
@@ -128,28 +118,28 @@ def _run(names: list[str], arguments: argparse.Namespace, path: Path) -> Run:
         torch.set_num_threads(arguments.threads)
     run.hardware = {case.device: machine.describe(case.device) for case in cases}
     path.parent.mkdir(parents=True, exist_ok=True)
+    path.open("a").close()  # fails now if it is going to, and keeps the last results
 
     _show(table.heading(run))
     effort = Effort(arguments.seconds or _SECONDS, arguments.rounds)
     for case in (progress := tqdm(cases, unit="case", leave=False, disable=None)):
         progress.set_description(case.name)
         run.results.append(measure(case, effort))
+        _save(run, path)  # an interrupted run keeps what it has
         _show(table.rows(run.results[-1]))
-        run.save(path)  # an interrupted run keeps what it has
     if SASS in names:
         run.notes.append(_count_instructions())
-    run.save(path)
+    _save(run, path)
     return run
 
 
 def _replay(path: Path) -> Run:
     try:
         run = Run.load(path)
-    except (ValueError, TypeError) as error:
-        sys.exit(f"bench: {path} is not a saved run: {error}")
-    _show(table.heading(run))
-    for result in run.results:
-        _show(table.rows(result))
+        lines = [*table.heading(run), *chain.from_iterable(map(table.rows, run.results))]
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        sys.exit(f"bench: {path} is not a saved run: {type(error).__name__}: {error}")
+    _show(lines)
     return run
 
 
@@ -170,13 +160,10 @@ def main(command_line: list[str]) -> int:
     if plot.draw(run, picture):
         print(f"The times are in {path}, and the plot in {picture}")
     else:
-        picture.unlink(missing_ok=True)  # it would be of another run
         print(f"The times are in {path}. The plot shows none of these cases")
     return int(any(result.failures for result in run.results))
 
 
 if __name__ == "__main__":
-    try:
+    with ending_plainly("bench", "If any cases had finished, speed.json has them: see --redraw."):
         sys.exit(main(sys.argv[1:]))
-    except OSError as error:
-        sys.exit(f"bench: {error}")

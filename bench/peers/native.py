@@ -13,12 +13,12 @@ from pathlib import Path
 
 import torch
 
+from command_line import ROOT
 from optim8 import _library as lib
 
 from .cases import LEARNING_RATE, MAX_GRAD_NORM, MOMENTUM, WEIGHT_DECAY, Variant
 from .workload import Workload
 
-ROOT = Path(__file__).resolve().parents[2]
 ISA_AVX2 = 2
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 
+from command_line import ROOT, ending_plainly, parser_for, positive
 from training.text import project_text, read_text, split
 
 from . import __doc__ as description
@@ -15,12 +16,8 @@ from .tally import Errors
 
 
 def _make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        "scripts/update-error",
-        description=description,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
-    add = parser.add_argument
+    parser = parser_for("scripts/update-error", description)
+    add, count = parser.add_argument, positive(int)
     add("--text", type=Path, metavar="FILE", help="UTF-8 (default: this project's docs and code)")
     for option, names, default in (
         ("--workloads", WORKLOADS, "all"),
@@ -29,9 +26,9 @@ def _make_parser() -> argparse.ArgumentParser:
     ):
         choices = f"any of {', '.join(names)} (default: {default})"
         add(option, nargs="+", choices=names, metavar="NAME", help=choices)
-    add("--seeds", type=int, default=3, metavar="N", help="how many (default: %(default)s)")
-    add("--steps", type=int, default=1000, metavar="N", help="of a run (default: %(default)s)")
-    output = Path(__file__).resolve().parents[2] / "build" / "update-error.csv"
+    add("--seeds", type=count, default=3, metavar="N", help="how many (default: %(default)s)")
+    add("--steps", type=count, default=1000, metavar="N", help="of a run (default: %(default)s)")
+    output = ROOT / "build" / "update-error.csv"
     add("--csv", type=Path, default=output, metavar="FILE", help="default: build/update-error.csv")
     return parser
 
@@ -51,28 +48,30 @@ def make_plan(rules: list[str] | None, optimizers: list[str] | None) -> Plan:
     return {rule: row for rule, row in plan.items() if row}
 
 
+def _write_csv(results: list[Result], path: Path) -> None:
+    with path.open("w", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(Result._fields[:-1] + Errors._fields)
+        writer.writerows(each[:-1] + each.errors for each in results)
+
+
 def main() -> None:
     parser = _make_parser()
     args = parser.parse_args()
-    if min(args.seeds, args.steps) < 1:
-        parser.error("--seeds and --steps must be at least 1")
     torch.set_num_threads(1)  # so that the gradients do not depend on the number of cores
-    try:
+    with ending_plainly(parser.prog, f"If any runs had finished, {args.csv} has them."):
         plan = make_plan(args.rules, args.optimizers)
         corpus = split(read_text(args.text) if args.text else project_text())
         workloads = list(dict.fromkeys(args.workloads or WORKLOADS))
         args.csv.parent.mkdir(parents=True, exist_ok=True)
         args.csv.open("a").close()  # fails now if it is going to, and keeps the last results
-        results = list(measure(plan, corpus, workloads, args.seeds, args.steps))
+        if args.text and args.csv.samefile(args.text):
+            raise ValueError(f"--csv would overwrite the text in '{args.text}'")
+        results = []
+        for of_one_run in measure(plan, corpus, workloads, args.seeds, args.steps):
+            results += of_one_run
+            _write_csv(results, args.csv)
         print(report(results))
-        with args.csv.open("w", newline="") as file:
-            writer = csv.writer(file)
-            writer.writerow(Result._fields[:-1] + Errors._fields)
-            writer.writerows(each[:-1] + each.errors for each in results)
-    except (ValueError, OSError) as error:
-        sys.exit(f"{parser.prog}: {error}")
-    except KeyboardInterrupt:
-        parser.exit(130, "\nInterrupted.\n")
     print(f"Wrote each seed's figures to {args.csv}", file=sys.stderr)
 
 

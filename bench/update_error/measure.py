@@ -61,7 +61,8 @@ def _run(
 
 def measure(
     plan: Plan, corpus: Corpus, workloads: list[str], seeds: int, steps: int
-) -> Iterator[Result]:
+) -> Iterator[list[Result]]:
+    """The results of each run, as it ends."""
     sizes = {
         (rule, contender): state_bytes_a_parameter(contender, RULES[rule])
         for rule in plan
@@ -70,6 +71,8 @@ def measure(
     for seed, workload in product(range(seeds), workloads):
         recorder = Recorder(WORKLOADS[workload](corpus, seed))
         comparisons = _run(plan, recorder, seed, steps, f"{workload}, seed {seed}")
-        for (rule, contender), size in sizes.items():
-            errors = comparisons[rule].tallies[contender].errors()
-            yield Result(rule, contender, workload, seed, steps, size, errors)
+        yield [
+            Result(rule, each, workload, seed, steps, sizes[rule, each], tally.errors())
+            for rule, comparison in comparisons.items()
+            for each, tally in comparison.tallies.items()
+        ]

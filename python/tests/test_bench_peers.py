@@ -2,6 +2,7 @@
 
 import dataclasses
 import platform
+from unittest import mock
 
 import pytest
 import torch
@@ -108,6 +109,29 @@ def test_a_saved_run_gives_the_same_table_and_plot(tmp_path, capsys):
     assert program.main(["--redraw", str(tmp_path / "speed.json")]) == 0
     assert capsys.readouterr().out == printed
     assert (tmp_path / "speed.png").read_bytes() == picture
+
+
+def test_an_interrupted_run_keeps_its_cases_and_no_plot_of_another_run(monkeypatch, tmp_path):
+    first = Result("cpu/fp32/4K", 1, {}, seconds={FLOOR: [1]})
+    monkeypatch.setattr(program, "measure", mock.Mock(side_effect=[first, KeyboardInterrupt]))
+    (tmp_path / "speed.png").touch()
+    with pytest.raises(KeyboardInterrupt):
+        program.main(["--filter", "cpu/.*/4K", "--output", str(tmp_path)])
+    assert Run.load(tmp_path / "speed.json").results == [first]
+    assert not (tmp_path / "speed.png").exists()
+
+
+def test_an_output_that_cannot_be_written_is_refused_before_any_case(monkeypatch, tmp_path):
+    monkeypatch.setattr(program, "measure", lambda *_: pytest.fail("a case ran"))
+    (tmp_path / "speed.json").mkdir()
+    with pytest.raises(IsADirectoryError):
+        program.main(["--filter", "cpu/fp32/4K", "--output", str(tmp_path)])
+
+
+def test_a_saved_run_that_lacks_its_times_is_refused(tmp_path):
+    Run({}, {}, [Result("cpu/fp32/4K", 1, {})]).save(path := tmp_path / "speed.json")
+    with pytest.raises(SystemExit, match="not a saved run"):
+        program.main(["--redraw", str(path)])
 
 
 @pytest.mark.parametrize(

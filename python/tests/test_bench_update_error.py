@@ -9,6 +9,7 @@ import torch
 from optim8 import _library as lib
 from training.text import project_text, split
 from training.workloads import relu_network
+from update_error import measure
 from update_error.__main__ import main
 from update_error.contenders import EXACT, PEERS, RULES, make_optimizer
 from update_error.measure import Comparison
@@ -122,6 +123,27 @@ def test_the_table_and_the_csv_agree(monkeypatch, tmp_path, capsys):
         assert float(size) == pytest.approx(1 if rule == "lion" else 2, rel=0.04)
         assert bool(seeds[0]["flipped"]) == (rule == "lion")
     assert "lion, optim8, relu: " in printed
+
+
+def test_an_interrupt_keeps_the_runs_that_have_finished(monkeypatch, tmp_path):
+    def first_seed_only(corpus, seed):
+        if seed:
+            raise KeyboardInterrupt
+        return relu_network(corpus, seed)
+
+    monkeypatch.setitem(measure.WORKLOADS, "relu", first_seed_only)
+    path = tmp_path / "errors.csv"
+    with pytest.raises(SystemExit, match="130"):
+        run(monkeypatch, "--workloads", "relu", "--rules", "adagrad", "--steps", 2, "--csv", path)
+    assert [row["seed"] for row in csv.DictReader(path.read_text().splitlines())] == ["0", "0"]
+
+
+def test_the_text_is_not_overwritten(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    (book := tmp_path / "book.txt").write_text(text := "some words " * 1000)
+    with pytest.raises(SystemExit, match="would overwrite"):
+        run(monkeypatch, "--text", book, "--csv", book.name, "--rules", "lion", "--steps", 1)
+    assert book.read_text() == text
 
 
 @pytest.mark.parametrize(
