@@ -189,11 +189,11 @@ class Stepper:
         grads: ByPosition,
     ) -> None:
         """The library's step needs dense memory, and is hidden from autograd."""
-        torch.autograd.graph.increment_version(batch.pick(params))  # while they are in the cache
         copies = batch.use_copies(params, grads)
         self.runner(batch.device, groups).step(batch, config)
         for each in copies:
             each.write_back(config.zero_grad)
+        torch.autograd.graph.increment_version(batch.pick(params))
 
     def step(
         self,

@@ -119,6 +119,15 @@ def test_autograd_notices_that_a_step_changed_a_weight(device):
         loss.backward()
 
 
+def test_a_refused_step_leaves_a_pending_backward_pass_valid(device):
+    optimizer = build("AdamW", [param := constant_param(1)])
+    loss = param.square().sum()
+    optimizer.param_groups[0]["lr"] = -1.0
+    with pytest.raises(ValueError, match="lr"):
+        step_with(optimizer, 1)
+    assert torch.equal(torch.autograd.grad(loss, param)[0], torch.full_like(param, 2))
+
+
 def test_a_compiled_function_may_call_step():
     optimizer = build("AdamW", params := random_params())
     step = torch.compile(optimizer.step, backend="eager")
