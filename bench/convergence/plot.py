@@ -1,5 +1,6 @@
 """One rule's picture: for each workload the loss curves, and below them the gaps to 32-bit."""
 
+from math import isfinite
 from pathlib import Path
 from statistics import fmean
 
@@ -32,8 +33,13 @@ def _draw_curves(axes: Axes, compared: list[Comparison]) -> None:
             color=_COLOURS[comparison.contender],
             linewidth=3 if comparison.contender == BASELINE else 1.3,  # the others lie on it
         )
+    # The first drop would flatten the rest, so the view ends a little above what follows it.
+    later = [x for c in compared for r in c.results for x in r.held_out_loss[1:] if isfinite(x)]
+    if later and (span := max(later) - min(later)):
+        axes.set_ylim(min(later) - 0.05 * span, max(later) + 0.3 * span)
     first = compared[0]
-    axes.set_title(f"{first.case.workload}, {first.results[0].parameters / 1e6:.2g}M parameters")
+    millions = first.results[0].parameters / 1e6
+    axes.set_title(f"{first.case.workload}, {millions:.2g}M parameters", fontsize="medium")
     axes.set_xlabel("step")
 
 
