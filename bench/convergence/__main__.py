@@ -1,5 +1,6 @@
 import sys
 
+from command_line import ending_plainly
 from training.text import project_text, read_text, split
 
 from .comparison import compare
@@ -17,7 +18,7 @@ def main() -> None:
         corpus = split(read_text(args.text) if args.text else project_text())
     except ValueError as error:
         parser.error(str(error))
-    try:
+    with ending_plainly(parser.prog, "The same command goes on from the last finished run."):
         results = complete(runs, corpus, args.output / "runs")
         compared = compare(results)
         print(table(compared))
@@ -26,10 +27,6 @@ def main() -> None:
         for rule in args.rules:
             of_rule = [comparison for comparison in compared if comparison.case.rule == rule]
             plot_rule(of_rule, text_name, args.output / f"{rule}.png")
-    except OSError as error:
-        sys.exit(f"{parser.prog}: {error}")
-    except KeyboardInterrupt:
-        parser.exit(130, "\nInterrupted. The same command goes on from the last finished run.\n")
     print(f"Wrote summary.csv, curves.csv and a plot a rule to {args.output}", file=sys.stderr)
 
 

@@ -5,6 +5,8 @@ from dataclasses import asdict
 from pathlib import Path
 from statistics import fmean, median
 
+from markdown_table import markdown_table
+
 from .comparison import Comparison
 from .contenders import BASELINE, RULES
 from .run import Result, Run
@@ -69,9 +71,4 @@ def _cells(comparison: Comparison) -> dict[str, str]:
 
 def table(compared: list[Comparison]) -> str:
     rows = [_cells(comparison) for comparison in compared]
-    widths = {key: max(len(key), *(len(row[key]) for row in rows)) for key in rows[0]}
-    lines = [{key: key for key in widths}, {key: "-" * widths[key] for key in widths}, *rows]
-    return "\n".join(
-        "| " + " | ".join(line[key].ljust(width) for key, width in widths.items()) + " |"
-        for line in lines
-    )
+    return markdown_table(list(rows[0]), [list(row.values()) for row in rows])

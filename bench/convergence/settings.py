@@ -1,18 +1,16 @@
 """The command line, and the runs that it asks for."""
 
 import argparse
-import math
-from collections.abc import Callable
 from itertools import product
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 
+from command_line import ROOT, Number, positive
+
 from .contenders import BASELINE, BITSANDBYTES, CONTENDERS, RULES
 from .run import WEIGHTS, WORKLOADS, Case, Run
-
-Number = TypeVar("Number", int, float)
 
 
 class Defaults(NamedTuple):
@@ -42,23 +40,13 @@ _LEARNING_RATES = {
 }
 
 
-def _positive(kind: Callable[[str], Number]) -> Callable[[str], Number]:
-    def positive(argument: str) -> Number:
-        if not 0 < (value := kind(argument)) < math.inf:
-            raise ValueError(argument)
-        return value
-
-    positive.__name__ = f"positive {kind.__name__}"  # argparse's message names it
-    return positive
-
-
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "scripts/converge",
         description="Trains the same models with 8-bit and with 32-bit optimizer state, and sets"
         " the gap in held-out loss against the spread between seeds. See docs/convergence.md.",
     )
-    add, count = parser.add_argument, _positive(int)
+    add, count = parser.add_argument, positive(int)
 
     def add_names(option: str, choices: list[str], default: list[str] | None, usual: str) -> None:
         described = f"any of {', '.join(choices)} (default: {usual or ' '.join(default or [])})"
@@ -72,10 +60,10 @@ def make_parser() -> argparse.ArgumentParser:
     add("--seeds", type=count, default=3, metavar="N", help="how many (default: 3)")
     for option in ("--steps", "--batch-size", "--held-out-batches"):
         add(option, type=count, nargs="+", metavar="N", help="one, or one for each workload")
-    add("--lr", type=_positive(float), nargs="+", help="the peak: one, or one for each rule")
+    add("--lr", type=positive(float), nargs="+", help="the peak: one, or one for each rule")
     add("--device", choices=["cpu", "cuda"], default="cpu", help="default: cpu")
     add("--threads", type=count, default=torch.get_num_threads(), metavar="N", help="of the CPU")
-    output = Path(__file__).resolve().parents[2] / "build" / "converge"
+    output = ROOT / "build" / "converge"
     add("--output", type=Path, default=output, metavar="FOLDER", help="default: build/converge")
     return parser
 

@@ -3,6 +3,8 @@
 from collections import defaultdict
 from statistics import fmean
 
+from markdown_table import markdown_table
+
 from .measure import Result
 
 _LEGEND = (
@@ -46,7 +48,4 @@ def report(results: list[Result]) -> str:
             if seeds[0].errors.flipped is not None:
                 notes.append(_of_signs(seeds))
 
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    rows.insert(1, ["-" * width for width in widths])
-    table = [f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows]
-    return "\n".join([*table, "", _LEGEND, *notes])
+    return "\n".join([markdown_table(rows[0], rows[1:]), "", _LEGEND, *notes])
