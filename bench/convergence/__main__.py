@@ -1,7 +1,7 @@
 import sys
 
 from command_line import ending_plainly
-from training.text import project_text, read_text, split
+from training.text import corpus_of
 
 from .comparison import compare
 from .plot import plot_rule
@@ -15,7 +15,7 @@ def main() -> None:
     args = parser.parse_args()
     try:
         runs = plan(args)
-        corpus = split(read_text(args.text) if args.text else project_text())
+        corpus = corpus_of(args.text)
     except ValueError as error:
         parser.error(str(error))
     with ending_plainly(parser.prog, "The same command goes on from the last finished run."):

@@ -9,15 +9,11 @@ from torch import nn
 from torch.optim import Optimizer
 
 import optim8
+from training.contenders import OPTIM8_32BIT, OPTIM8_OPTIONS
 
 BASELINE = "32-bit"
 BITSANDBYTES = ("bitsandbytes", "bitsandbytes-emb32")
-_OPTIM8: dict[str, dict[str, Any]] = {
-    "optim8": {"optim_bits": 8},
-    "optim8-dynamic": {"optim_bits": 8, "codec": "dynamic"},
-    "optim8-32bit": {"optim_bits": 32},
-}
-CONTENDERS = (*_OPTIM8, *BITSANDBYTES)
+CONTENDERS = (*OPTIM8_OPTIONS, *BITSANDBYTES)
 
 
 @dataclass(frozen=True)
@@ -49,15 +45,15 @@ RULES = {
 
 
 def uses_optim8(contender: str, rule: Rule) -> bool:
-    return contender in _OPTIM8 or (contender == BASELINE and not rule.in_torch)
+    return contender in OPTIM8_OPTIONS or (contender == BASELINE and not rule.in_torch)
 
 
 def make_optimizer(contender: str, rule: Rule, model: nn.Module, lr: float) -> Optimizer:
     params = list(model.parameters())
     options = rule.options | {"lr": lr}
     optimizer: Optimizer
-    if contender in _OPTIM8:
-        optimizer = getattr(optim8, rule.name)(params, **options, **_OPTIM8[contender])
+    if contender in OPTIM8_OPTIONS:
+        optimizer = getattr(optim8, rule.name)(params, **options, **OPTIM8_OPTIONS[contender])
     elif contender in BITSANDBYTES:
         import bitsandbytes
         from bitsandbytes.optim.optimizer import GlobalOptimManager
@@ -115,7 +111,7 @@ def state_bytes(optimizer: Optimizer, model: nn.Module) -> int:
 
 def check_quantized(contender: str, optimizer: Optimizer, model: nn.Module) -> None:
     """A matrix or an embedding that kept 32-bit state unnoticed would make a tie meaningless."""
-    if contender in (BASELINE, "optim8-32bit"):
+    if contender in (BASELINE, OPTIM8_32BIT):
         return
     exempt = {e.weight for e in _embeddings(model) if contender == "bitsandbytes-emb32"}
     for name, param in model.named_parameters():

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from command_line import ROOT, Number, positive
+from training.text import add_text_option
 
 from .contenders import BASELINE, BITSANDBYTES, CONTENDERS, RULES
 from .run import WEIGHTS, WORKLOADS, Case, Run
@@ -52,7 +53,7 @@ def make_parser() -> argparse.ArgumentParser:
         described = f"any of {', '.join(choices)} (default: {usual or ' '.join(default or [])})"
         add(option, nargs="+", choices=choices, default=default, metavar="NAME", help=described)
 
-    add("--text", type=Path, metavar="FILE", help="UTF-8 (default: this project's docs and code)")
+    add_text_option(parser)
     add_names("--workloads", [*WORKLOADS], ["transformer", "relu"], "")
     add_names("--rules", [*RULES], ["adamw"], "")
     add_names("--weights", [*WEIGHTS], ["fp32"], "")

@@ -14,6 +14,7 @@ import torch
 from tqdm import tqdm
 
 import optim8
+from training import contenders as optim8_contenders
 from training import text, workloads
 
 from . import contenders, finetune
@@ -27,7 +28,7 @@ def _digest(*parts: bytes) -> str:
 
 @cache
 def _training_code() -> str:
-    modules = (text, workloads, contenders, finetune, run_module)
+    modules = (text, workloads, optim8_contenders, contenders, finetune, run_module)
     return _digest(*(Path(str(module.__file__)).read_bytes() for module in modules))
 
 

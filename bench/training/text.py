@@ -1,9 +1,12 @@
 """The text to learn from, and its tokens."""
 
+import argparse
 import re
 from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
+
+from command_line import ROOT
 
 MIN_CHARACTERS = 10_000
 BYTES = 256
@@ -36,10 +39,9 @@ def read_text(path: Path) -> str:
 
 def project_text() -> str:
     """This project's docs and C sources."""
-    root = Path(__file__).resolve().parents[2]
-    files = [root / "README.md"]
+    files = [ROOT / "README.md"]
     for folder in ("docs", "include", "src", "quant", "kernels"):
-        paths = sorted((root / folder).rglob("*"))
+        paths = sorted((ROOT / folder).rglob("*"))
         files += [path for path in paths if path.suffix in (".md", ".c", ".h", ".hpp")]
     return "".join(file.read_text(encoding="utf-8-sig") for file in files)
 
@@ -51,6 +53,15 @@ def split(text: str) -> Corpus:
     held_out = "".join(passages[9::10])
     del passages[9::10]
     return Corpus("".join(passages), held_out)
+
+
+def add_text_option(parser: argparse.ArgumentParser) -> None:
+    described = "UTF-8 (default: this project's docs and code)"
+    parser.add_argument("--text", type=Path, metavar="FILE", help=described)
+
+
+def corpus_of(text_option: Path | None) -> Corpus:
+    return split(read_text(text_option) if text_option else project_text())
 
 
 class Words:

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from command_line import ROOT, ending_plainly, parser_for, positive
-from training.text import project_text, read_text, split
+from training.text import add_text_option, corpus_of
 
 from . import __doc__ as description
 from .contenders import CONTENDERS, EXACT, PEERS, RULES
@@ -18,7 +18,7 @@ from .tally import Errors
 def _make_parser() -> argparse.ArgumentParser:
     parser = parser_for("scripts/update-error", description)
     add, count = parser.add_argument, positive(int)
-    add("--text", type=Path, metavar="FILE", help="UTF-8 (default: this project's docs and code)")
+    add_text_option(parser)
     for option, names, default in (
         ("--workloads", WORKLOADS, "all"),
         ("--rules", RULES, "all"),
@@ -61,7 +61,7 @@ def main() -> None:
     torch.set_num_threads(1)  # so that the gradients do not depend on the number of cores
     with ending_plainly(parser.prog, f"If any runs had finished, {args.csv} has them."):
         plan = make_plan(args.rules, args.optimizers)
-        corpus = split(read_text(args.text) if args.text else project_text())
+        corpus = corpus_of(args.text)
         workloads = list(dict.fromkeys(args.workloads or WORKLOADS))
         args.csv.parent.mkdir(parents=True, exist_ok=True)
         args.csv.open("a").close()  # fails now if it is going to, and keeps the last results

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 import optim8
+from training.contenders import OPTIM8_32BIT, OPTIM8_OPTIONS
 
 
 @dataclass(frozen=True)
@@ -42,14 +43,9 @@ RULES = {
     "lars-momentum": Rule("LARS", _MOMENTUM, reads_weights=True),
 }
 
-EXACT = "optim8-32bit"  # which keeps float64 state for float64 weights
+EXACT = OPTIM8_32BIT  # which keeps float64 state for float64 weights
 PEERS = ("bitsandbytes", "torchao")
-_OPTIM8: dict[str, dict[str, Any]] = {
-    "optim8": {"optim_bits": 8},
-    "optim8-dynamic": {"optim_bits": 8, "codec": "dynamic"},
-    EXACT: {"optim_bits": 32},
-}
-CONTENDERS = (*_OPTIM8, *PEERS)
+CONTENDERS = (*OPTIM8_OPTIONS, *PEERS)
 
 
 def make_optimizer(
@@ -60,7 +56,7 @@ def make_optimizer(
         make = getattr(importlib.import_module(f"{contender}.optim"), f"{rule.name}8bit")
     else:
         make = getattr(optim8, rule.name)
-        options |= _OPTIM8[contender] | {"seed": seed}
+        options |= OPTIM8_OPTIONS[contender] | {"seed": seed}
     optimizer: Optimizer = make(params, **options)
     return optimizer
 
