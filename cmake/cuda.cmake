@@ -65,6 +65,12 @@ if(o8_cuda_mode STREQUAL "ON")
   target_link_libraries(o8_cuda_runtime INTERFACE CUDA::cudart_static)
   target_compile_definitions(o8_cuda_runtime INTERFACE O8_HAVE_CUDA)
 
+  add_library(o8_cuda_driver STATIC EXCLUDE_FROM_ALL common/cuda_driver.c)
+  target_include_directories(o8_cuda_driver PUBLIC ${PROJECT_SOURCE_DIR})
+  target_include_directories(o8_cuda_driver SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
+  target_compile_definitions(o8_cuda_driver PUBLIC O8_HAVE_CUDA)
+  target_link_libraries(o8_cuda_driver PUBLIC pthread dl)
+
   add_library(o8_cuda OBJECT ${o8_cuda_sources})
   target_include_directories(o8_cuda PRIVATE kernels/cuda/device)
   # Without exceptions and guarded statics, a C program needs no C++ runtime for these objects.
