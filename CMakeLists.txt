@@ -1,14 +1,16 @@
 cmake_minimum_required(VERSION 3.22)
 project(optim8 VERSION 0.1.0 DESCRIPTION "Fused optimizer steps with 8-bit state" LANGUAGES C)
 
-set(O8_CUDA AUTO CACHE STRING "CUDA back end: AUTO (if nvcc is found), ON, OFF, or EMULATED (tests)")
-set_property(CACHE O8_CUDA PROPERTY STRINGS AUTO ON OFF EMULATED)
+set(O8_CUDA AUTO CACHE STRING "CUDA back end: AUTO (if nvcc is found), ON or OFF")
+set_property(CACHE O8_CUDA PROPERTY STRINGS AUTO ON OFF)
 option(O8_BUILD_TESTS "Build the test suites" OFF)
 option(O8_BUILD_BENCH "Build the benchmark" OFF)
 option(O8_BUILD_EXAMPLES "Build the examples" OFF)
 option(O8_BUILD_TOOLS "Build the optim8 command" ${PROJECT_IS_TOP_LEVEL})
 option(O8_INSTALL "Add the library to the install rules" ${PROJECT_IS_TOP_LEVEL})
 set(O8_TORCH_DIR "" CACHE PATH "A LibTorch folder, for its tests, example and benchmark")
+set(O8_PREBUILT_FATBINS "" CACHE PATH "Another build's o8_cuda_fatbins, to use in place of compiling")
+mark_as_advanced(O8_PREBUILT_FATBINS)
 option(O8_WERROR "Treat warnings as errors" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
@@ -16,7 +18,6 @@ if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYP
 endif()
 set(CMAKE_C_STANDARD 17)
 set(CMAKE_CXX_STANDARD 17)
-set(CMAKE_CUDA_STANDARD 17)
 
 add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:-Wall;-Wextra;-Wshadow>"
                     "$<$<AND:$<COMPILE_LANGUAGE:C,CXX>,$<BOOL:${O8_WERROR}>>:-Werror>")
@@ -51,7 +52,4 @@ if(O8_TORCH_DIR)
   include(cmake/libtorch.cmake)
 endif()
 
-# The emulated back end is for tests only.
-if(NOT O8_CUDA STREQUAL "EMULATED")
-  include(cmake/package.cmake)
-endif()
+include(cmake/package.cmake)

@@ -8,9 +8,9 @@ target_link_libraries(o8_bench_common PUBLIC optim8::optim8)
 add_executable(o8_bench bare_loop.c cases.c machine_cpu.c main.c measure.c model.c report.c
                         traffic.c)
 target_link_libraries(o8_bench PRIVATE o8_bench_common OpenMP::OpenMP_C PkgConfig::JANSSON m)
-if(TARGET o8_cuda_runtime)
+if(TARGET o8_cuda_driver)
   target_sources(o8_bench PRIVATE machine_cuda.c)
-  target_link_libraries(o8_bench PRIVATE o8_cuda_runtime)
+  target_link_libraries(o8_bench PRIVATE o8_cuda_driver)
 endif()
 
 add_executable(o8_bench_checkpoint checkpoint.c)

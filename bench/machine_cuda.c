@@ -1,47 +1,50 @@
 #include "fail.h"
 #include "machine.h"
 
-#include <cuda_runtime_api.h>
-#include <stdio.h>
+#include "common/cuda_driver.h"
 
 #define REQUIRE_CUDA(call) require_cuda(call, #call)
 
 static machine gpu;
-static cudaEvent_t started, finished;
+static CUevent started, finished;
 static o8_buffer copy_source, copy_target;
 
-static void require_cuda(cudaError_t error, const char *call) {
-    if (error != cudaSuccess) fail("%s: %s", call, cudaGetErrorString(error));
+static void require_cuda(CUresult result, const char *call) {
+    if (result != CUDA_SUCCESS) fail("%s: %s", call, cuda_error_text(result));
 }
 
 static void *allocate(size_t bytes) {
-    void *memory = NULL;
-    REQUIRE_CUDA(cudaMalloc(&memory, bytes));
-    return memory;
+    CUdeviceptr address = 0;
+    if (bytes > 0) REQUIRE_CUDA(cu.cuMemAlloc(&address, bytes));
+    return o8_cuda_pointer(address);
 }
 
-static void release(void *memory) { REQUIRE_CUDA(cudaFree(memory)); }
-
-static void upload(void *to, const void *from_host, size_t bytes) {
-    REQUIRE_CUDA(cudaMemcpyAsync(to, from_host, bytes, cudaMemcpyHostToDevice, gpu.stream));
-    REQUIRE_CUDA(cudaStreamSynchronize(gpu.stream));
+static void release(void *memory) {
+    if (!memory) return;
+    REQUIRE_CUDA(cu.cuStreamSynchronize(gpu.stream));
+    REQUIRE_CUDA(cu.cuMemFree(o8_cuda_address(memory)));
 }
 
 static void copy(void *to, const void *from, size_t bytes) {
-    REQUIRE_CUDA(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, gpu.stream));
+    REQUIRE_CUDA(cu.cuMemcpyAsync(o8_cuda_address(to), o8_cuda_address(from), bytes, gpu.stream));
+}
+
+static void upload(void *to, const void *from_host, size_t bytes) {
+    copy(to, from_host, bytes);
+    REQUIRE_CUDA(cu.cuStreamSynchronize(gpu.stream));
 }
 
 /* The stream is idle when the clock starts, so step and copy both pay for their launches. */
 static void start_clock(void) {
-    REQUIRE_CUDA(cudaStreamSynchronize(gpu.stream));
-    REQUIRE_CUDA(cudaEventRecord(started, gpu.stream));
+    REQUIRE_CUDA(cu.cuStreamSynchronize(gpu.stream));
+    REQUIRE_CUDA(cu.cuEventRecord(started, gpu.stream));
 }
 
 static double stop_clock(void) {
     float milliseconds = 0;
-    REQUIRE_CUDA(cudaEventRecord(finished, gpu.stream));
-    REQUIRE_CUDA(cudaEventSynchronize(finished));
-    REQUIRE_CUDA(cudaEventElapsedTime(&milliseconds, started, finished));
+    REQUIRE_CUDA(cu.cuEventRecord(finished, gpu.stream));
+    REQUIRE_CUDA(cu.cuEventSynchronize(finished));
+    REQUIRE_CUDA(cu.cuEventElapsedTime(&milliseconds, started, finished));
     return milliseconds * 1e-3;
 }
 
@@ -55,7 +58,7 @@ static void reserve(o8_buffer *buffer, size_t bytes) {
     if (buffer->bytes >= bytes) return;
     release(buffer->data);
     *buffer = (o8_buffer){allocate(bytes), bytes};
-    REQUIRE_CUDA(cudaMemsetAsync(buffer->data, 0x5a, bytes, gpu.stream));
+    REQUIRE_CUDA(cu.cuMemsetD8Async(o8_cuda_address(buffer->data), 0x5a, bytes, gpu.stream));
 }
 
 static double time_floor(const traffic *moved, int form) {
@@ -72,19 +75,21 @@ static void close_cuda(void) {
     release(copy_source.data);
     release(copy_target.data);
     copy_source = copy_target = (o8_buffer){NULL, 0};
-    REQUIRE_CUDA(cudaEventDestroy(started));
-    REQUIRE_CUDA(cudaEventDestroy(finished));
-    REQUIRE_CUDA(cudaStreamDestroy(gpu.stream));
+    REQUIRE_CUDA(cu.cuEventDestroy(started));
+    REQUIRE_CUDA(cu.cuEventDestroy(finished));
+    REQUIRE_CUDA(cu.cuStreamDestroy(gpu.stream));
 }
 
 const machine *open_cuda(o8_device device) {
-    struct cudaDeviceProp properties;
-    cudaStream_t queue = NULL;
-    REQUIRE_CUDA(cudaSetDevice(device.index));
-    REQUIRE_CUDA(cudaGetDeviceProperties(&properties, device.index));
-    REQUIRE_CUDA(cudaStreamCreateWithFlags(&queue, cudaStreamNonBlocking));
-    REQUIRE_CUDA(cudaEventCreate(&started));
-    REQUIRE_CUDA(cudaEventCreate(&finished));
+    const char *failure = load_cuda_driver();
+    if (failure) fail("%s", failure);
+    CUdevice handle = 0;
+    CUstream queue = NULL;
+    REQUIRE_CUDA(use_cuda_device(device.index));
+    REQUIRE_CUDA(cu.cuCtxGetDevice(&handle));
+    REQUIRE_CUDA(cu.cuStreamCreate(&queue, CU_STREAM_NON_BLOCKING));
+    REQUIRE_CUDA(cu.cuEventCreate(&started, CU_EVENT_DEFAULT));
+    REQUIRE_CUDA(cu.cuEventCreate(&finished, CU_EVENT_DEFAULT));
     gpu = (machine){.floor_name = "device copy",
                     .floor_forms = 1,
                     .stream = queue,
@@ -95,6 +100,6 @@ const machine *open_cuda(o8_device device) {
                     .time_step = time_step,
                     .time_floor = time_floor,
                     .close = close_cuda};
-    snprintf(gpu.hardware, sizeof gpu.hardware, "%s", properties.name);
+    REQUIRE_CUDA(cu.cuDeviceGetName(gpu.hardware, sizeof gpu.hardware, handle));
     return &gpu;
 }

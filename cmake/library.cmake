@@ -6,13 +6,11 @@ find_package(OpenMP REQUIRED COMPONENTS C)
 # on the instruction set, so the flags that forbid them come after any of the user's.
 function(o8_configure_part target)
   target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
-  target_compile_options(${target} PRIVATE
-    "$<$<COMPILE_LANGUAGE:C,CXX>:-fno-fast-math;-ffp-contract=off;-fno-math-errno>")
+  target_compile_options(${target} PRIVATE -fno-fast-math -ffp-contract=off -fno-math-errno)
   # A parent project may have no build type.
   target_compile_options(${target} PRIVATE "$<$<CONFIG:>:-O2>")
   set_target_properties(${target} PROPERTIES
-    POSITION_INDEPENDENT_CODE ON
-    C_VISIBILITY_PRESET hidden CXX_VISIBILITY_PRESET hidden CUDA_VISIBILITY_PRESET hidden)
+    POSITION_INDEPENDENT_CODE ON C_VISIBILITY_PRESET hidden)
 endfunction()
 
 add_library(o8_core OBJECT

@@ -12,7 +12,7 @@ target_include_directories(o8_libtorch SYSTEM INTERFACE
   ${O8_TORCH_DIR}/include ${O8_TORCH_DIR}/include/torch/csrc/api/include)
 target_link_libraries(o8_libtorch INTERFACE
   optim8::optim8 ${O8_TORCH_DIR}/lib/libtorch_cpu.so ${O8_TORCH_DIR}/lib/libc10.so)
-if(o8_cuda_mode STREQUAL "ON" AND EXISTS ${O8_TORCH_DIR}/lib/libtorch_cuda.so)
+if(TARGET o8_cuda AND EXISTS ${O8_TORCH_DIR}/lib/libtorch_cuda.so)
   # Nothing calls it: it registers the device when it is loaded.
   target_link_libraries(o8_libtorch INTERFACE
     -Wl,--push-state,--no-as-needed ${O8_TORCH_DIR}/lib/libtorch_cuda.so -Wl,--pop-state)

@@ -8,8 +8,6 @@ function(o8_add_shared target)
   set(exports ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/exports.map)
 
   add_library(${target} SHARED ${objects})
-  # Two targets that list one generated file must not both be the first to make it.
-  add_dependencies(${target} optim8)
   target_link_libraries(${target} PRIVATE ${libraries})
   target_link_options(${target} PRIVATE LINKER:--version-script=${exports} LINKER:--as-needed)
   set_target_properties(${target} PROPERTIES OUTPUT_NAME optim8 LINK_DEPENDS ${exports})

@@ -4,11 +4,10 @@
 
 #include "kernels/plan.h"
 
-#ifdef __cplusplus
-extern "C" {
-#endif
-
 typedef struct o8_backend o8_backend;
+
+/* Scratch is left uninitialized, so that a sanitizer sees a read that comes before its write. */
+typedef enum o8_fill { O8_UNINITIALIZED, O8_ZEROED } o8_fill;
 
 /* One call's use of a device, from open() to close(). */
 typedef struct o8_session {
@@ -21,17 +20,17 @@ typedef struct o8_session {
     int chunk;     /* the fastest kernels need rows of a multiple of this many elements */
     int alignment; /* and addresses of a multiple of this many bytes */
     const struct o8_cpu_kernels *cpu_kernels;
-    int previous_device;
+    bool pushed_context;
 
-    const char *failure; /* static text, set with each status other than O8_OK */
+    const char *failure; /* set with each status other than O8_OK */
 } o8_session;
 
 struct o8_backend {
     o8_status (*open)(o8_session *session);
     void (*close)(o8_session *session);
 
-    /* Zeroed, and aligned to 64 bytes or more. Both wait. */
-    o8_status (*allocate)(o8_session *session, void **memory, size_t bytes);
+    /* Aligned to 64 bytes or more. Both may wait, and release() takes NULL. */
+    o8_status (*allocate)(o8_session *session, void **memory, size_t bytes, o8_fill fill);
     void (*release)(o8_session *session, void *memory);
     /* Between host and device, either way. Waits for the stream. */
     o8_status (*copy)(o8_session *session, void *target, const void *source, size_t bytes);
@@ -47,13 +46,11 @@ struct o8_backend {
     o8_status (*run)(o8_session *session, o8_phase phase, const o8_plan *plan,
                      const o8_slot *slots);
     o8_status (*convert)(o8_session *session, const o8_conversion *conversion);
+    /* Runs an O8_CHECK with a counter of the back end's own. Waits for the stream. */
+    o8_status (*count_rejects)(o8_session *session, const o8_conversion *trial, uint64_t *count);
 };
 
 extern const o8_backend o8_cpu_backend;
 extern const o8_backend o8_cuda_backend;
-
-#ifdef __cplusplus
-}
-#endif
 
 #endif

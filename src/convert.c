@@ -50,22 +50,13 @@ o8_status o8_run_conversion(o8_session *session, const o8_conversion *conversion
     return session->backend->convert(session, conversion);
 }
 
-static o8_status count_rejects(o8_session *session, o8_conversion trial, const char *plain_name,
-                               uint64_t *count) {
-    void *counter = NULL;
-    O8_TRY(session->backend->allocate(session, &counter, sizeof *count));
-    trial.direction = O8_CHECK;
-    trial.rejected = counter;
-    o8_status status = o8_run_conversion(session, &trial, plain_name);
-    if (status == O8_OK) status = session->backend->copy(session, count, counter, sizeof *count);
-    session->backend->release(session, counter);
-    return status;
-}
-
 o8_status o8_encode_strictly(o8_session *session, const o8_conversion *conversion,
                              const char *plain_name) {
     uint64_t rejects = 0;
-    O8_TRY(count_rejects(session, *conversion, plain_name, &rejects));
+    o8_conversion trial = *conversion;
+    trial.direction = O8_CHECK;
+    O8_TRY(check_buffers(session, conversion, plain_name));
+    O8_TRY(session->backend->count_rejects(session, &trial, &rejects));
     if (rejects > 0)
         return O8_REFUSE("%s has %" PRIu64
                          " element%s not finite, too large to encode, or negative where unsigned",

@@ -23,7 +23,8 @@ static o8_status reserve_workspace(o8_session *session, o8_workspace *workspace,
     }
     if (workspace->device.bytes < needed.device.bytes) {
         void *larger = NULL;
-        O8_TRY(session->backend->allocate(session, &larger, 2 * needed.device.bytes));
+        O8_TRY(session->backend->allocate(session, &larger, 2 * needed.device.bytes,
+                                          O8_UNINITIALIZED));
         session->backend->release(session, workspace->device.data);
         workspace->device = (o8_buffer){larger, 2 * needed.device.bytes};
     }
@@ -32,7 +33,7 @@ static o8_status reserve_workspace(o8_session *session, o8_workspace *workspace,
 
 static o8_status allocate_step_memory(o8_session *session, o8_optimizer *optimizer) {
     void *step_state = NULL;
-    O8_TRY(session->backend->allocate(session, &step_state, sizeof(o8_step_state)));
+    O8_TRY(session->backend->allocate(session, &step_state, sizeof(o8_step_state), O8_ZEROED));
     optimizer->step_state = step_state;
     O8_TRY(o8_restart_loss_scale(session, step_state, &optimizer->config));
     return reserve_workspace(session, &optimizer->workspace, 0, 0);
@@ -117,7 +118,7 @@ static o8_status reserve_entry(o8_optimizer *optimizer) {
 o8_status o8_allocate_state(o8_session *session, o8_entry *entry) {
     void *memory = NULL;
     size_t room = entry->state.total_bytes - entry->state.history.bytes + sizeof(o8_history);
-    O8_TRY(session->backend->allocate(session, &memory, room));
+    O8_TRY(session->backend->allocate(session, &memory, room, O8_ZEROED));
     entry->memory = memory;
     entry->room = room;
     return O8_OK;

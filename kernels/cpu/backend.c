@@ -16,7 +16,7 @@ static o8_status open_cpu(o8_session *session) {
 
 static void close_cpu(o8_session *session) { (void)session; }
 
-static o8_status allocate(o8_session *session, void **memory, size_t bytes) {
+static o8_status allocate(o8_session *session, void **memory, size_t bytes, o8_fill fill) {
     if (posix_memalign(memory, bytes >= HUGE_PAGE ? HUGE_PAGE : CACHE_LINE, bytes)) {
         session->failure = "out of memory";
         return O8_OUT_OF_MEMORY;
@@ -24,7 +24,7 @@ static o8_status allocate(o8_session *session, void **memory, size_t bytes) {
 #ifdef MADV_HUGEPAGE
     if (bytes >= HUGE_PAGE) (void)madvise(*memory, bytes, MADV_HUGEPAGE);
 #endif
-    memset(*memory, 0, bytes);
+    if (fill == O8_ZEROED) memset(*memory, 0, bytes);
     return O8_OK;
 }
 
@@ -124,6 +124,13 @@ static o8_status convert(o8_session *session, const o8_conversion *conversion) {
     return O8_OK;
 }
 
+static o8_status count_rejects(o8_session *session, const o8_conversion *trial, uint64_t *count) {
+    o8_conversion counting = *trial;
+    counting.rejected = count;
+    *count = 0;
+    return convert(session, &counting);
+}
+
 const o8_backend o8_cpu_backend = {.open = open_cpu,
                                    .close = close_cpu,
                                    .allocate = allocate,
@@ -132,4 +139,5 @@ const o8_backend o8_cpu_backend = {.open = open_cpu,
                                    .wait = wait_for_all,
                                    .can_reach = can_reach,
                                    .run = run,
-                                   .convert = convert};
+                                   .convert = convert,
+                                   .count_rejects = count_rejects};

@@ -11,10 +11,3 @@
     }
 #define DEFINE_KERNELS(name, spec) O8_FLOAT_FLAVOURS(DEFINE_KERNEL, name, spec)
 O8_VARIANTS(DEFINE_KERNELS)
-
-o8_tile_kernel o8_apply_kernel(int variant, o8_flavour flavour) {
-#define KERNEL(flavour, name) o8_apply_##name##_##flavour,
-#define ROW(name, spec) {O8_FLOAT_FLAVOURS(KERNEL, name)},
-    static const o8_tile_kernel kernels[][O8_FLAVOUR_COUNT] = {O8_VARIANTS(ROW)};
-    return kernels[variant][flavour];
-}

@@ -8,4 +8,7 @@ O8_KERNEL o8_convert_tiles(const __grid_constant__ o8_conversion conversion) {
     o8_convert(&conversion, warp * O8_WARP_BLOCKS, O8_WARP_BLOCKS);
 }
 
-o8_convert_kernel o8_conversion_kernel() { return o8_convert_tiles; }
+// For calls that count rejects and bring no counter.
+extern "C" {
+__device__ uint64_t o8_reject_counters[O8_REJECT_COUNTERS];
+}

@@ -17,6 +17,3 @@ O8_KERNEL o8_decide_items(const __grid_constant__ o8_item_launch launch) {
     if (item < o8_item_count(&launch.plan, launch.phase))
         o8_decide(&launch.plan, item, launch.phase);
 }
-
-o8_item_kernel o8_team_item_kernel() { return o8_sum_or_judge; }
-o8_item_kernel o8_thread_item_kernel() { return o8_decide_items; }

@@ -21,12 +21,3 @@ O8_KERNEL o8_measure_grads_f64(const __grid_constant__ o8_tile_launch launch) {
         o8_apply_f64(&launch.plan, work.job, work.first_block, O8_WARP_BLOCKS, spec);              \
     }
 O8_VARIANTS(DEFINE_KERNELS)
-
-o8_tile_kernel o8_f64_kernel(o8_phase phase, int variant) {
-#define MEASURE(name, spec) o8_measure_##name##_f64,
-#define APPLY(name, spec) o8_apply_##name##_f64,
-    static const o8_tile_kernel measure[] = {O8_VARIANTS(MEASURE)};
-    static const o8_tile_kernel apply[] = {O8_VARIANTS(APPLY)};
-    if (phase == O8_MEASURE_GRADS) return o8_measure_grads_f64;
-    return phase == O8_APPLY ? apply[variant] : measure[variant];
-}

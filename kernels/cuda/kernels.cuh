@@ -1,44 +1,15 @@
-// What the CUDA kernels share: their arguments, and how warps find their work.
+// What the CUDA kernels share: how they are declared, and how warps find their work.
 #ifndef O8_CUDA_KERNELS_CUH
 #define O8_CUDA_KERNELS_CUH
 
-#include <cuda_runtime.h>
-
 #define O8_ON_CUDA
-#include "kernels/plan.h"
+#include "kernels/cuda/launch.h"
 #include "kernels/rules/table.h"
 
-constexpr unsigned O8_WARPS = 4; // in a thread block; they never communicate
-constexpr unsigned O8_THREADS = O8_WARPS * O8_TEAM;
+static_assert(int{O8_WARP_SIZE} == O8_TEAM && int{O8_CUDA_CHUNK} == O8_CHUNK);
 
-// Applying and converting split a tile among the warps, so that small steps still fill the device.
-// Measuring gives each warp a whole tile, which its order of sums requires.
-constexpr int O8_WARP_BLOCKS = O8_TILE_BLOCKS / O8_WARPS;
-
-// A run of slots that share a kernel.
-struct o8_tile_launch {
-    o8_plan plan;
-    uint32_t first_slot, end_slot;
-    int64_t first_tile, end_tile;
-};
-
-struct o8_item_launch {
-    o8_plan plan;
-    o8_phase phase;
-};
-
-using o8_tile_kernel = void (*)(o8_tile_launch);
-using o8_item_kernel = void (*)(o8_item_launch);
-using o8_convert_kernel = void (*)(o8_conversion);
-
-o8_tile_kernel o8_apply_kernel(int variant, o8_flavour flavour);
-o8_tile_kernel o8_measure_kernel(o8_phase phase, int variant);
-o8_tile_kernel o8_f64_kernel(o8_phase phase, int variant);
-o8_item_kernel o8_team_item_kernel();   // a warp for each item: sums and the verdict
-o8_item_kernel o8_thread_item_kernel(); // a thread for each item: decisions
-o8_convert_kernel o8_conversion_kernel();
-
-#define O8_KERNEL static __global__ __launch_bounds__(O8_THREADS) void
+// dispatch.c finds each kernel by its name.
+#define O8_KERNEL extern "C" __global__ __launch_bounds__(O8_THREADS) void
 
 // Passed through a shuffle, the number is known to be the same in all lanes. The compiler then
 // keeps what follows from it in uniform registers, and needs no check for divergence before a

@@ -15,9 +15,3 @@ O8_KERNEL o8_measure_grads(const __grid_constant__ o8_tile_launch launch) {
             o8_measure_rule(&launch.plan, work.job, work.first_block, spec);                       \
     }
 O8_VARIANTS(DEFINE_KERNEL)
-
-o8_tile_kernel o8_measure_kernel(o8_phase phase, int variant) {
-#define KERNEL(name, spec) o8_measure_##name,
-    static const o8_tile_kernel for_rule[] = {O8_VARIANTS(KERNEL)};
-    return phase == O8_MEASURE_GRADS ? o8_measure_grads : for_rule[variant];
-}

@@ -5,7 +5,7 @@
 
 #include "kernels/lanes/place.h"
 
-#include <warp.cuh>
+#include "kernels/cuda/warp.cuh"
 
 enum { O8_TEAM = 32 };
 

@@ -1,5 +1,4 @@
-// The only use of CUB. The host emulation has its own file of this name. All 32 lanes take part in
-// each function.
+// The only use of CUB. All 32 lanes take part in each function.
 #ifndef O8_CUDA_WARP_CUH
 #define O8_CUDA_WARP_CUH
 
