@@ -95,14 +95,29 @@ python_tools() {
     printf '%s\n' "$venv"
 }
 
-# usable_gpus: prints the architectures of this machine's GPUs as a CMake list, or nothing unless
-# there are both a GPU and nvcc.
-usable_gpus() {
+# nvcc_path: prints the path of the nvcc on PATH, or else installs the pinned one from PyPI.
+nvcc_path() {
+    command -v nvcc && return
+    need_build_tools # nvcc preprocesses with the host's compiler
+    local venv
+    venv=$(python_tools nvcc) || return
+    compgen -G "$venv/lib/python*/site-packages/nvidia/cu*/bin/nvcc" || die "$venv has no nvcc"
+}
+
+# gpu_architectures: prints those of this machine's GPUs as a CMake list, or nothing.
+gpu_architectures() {
     local gpus
     gpus=$(nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null) || return 0
+    sort -u <<<"${gpus//./}" | paste -sd ';'
+}
+
+# usable_gpus: the same, but nothing unless nvcc is on PATH.
+usable_gpus() {
+    local gpus
+    gpus=$(gpu_architectures)
     if have nvcc; then
-        sort -u <<<"${gpus//./}" | paste -sd ';'
-    else
+        printf '%s\n' "$gpus"
+    elif [[ -n $gpus ]]; then
         say "There is a GPU, but nvcc is not on PATH: building for the CPU only"
     fi
 }

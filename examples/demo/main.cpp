@@ -78,8 +78,8 @@ static void print_table(const Trainer &small, const Trainer &full, std::pair<dou
                     full_stats.step.loss_scale);
     }
     std::puts(
-        "\nTimes are medians on one core, for a model that fits in cache. scripts/bench times\n"
-        "large ones, where 8-bit state saves memory traffic.");
+        "\nTimes are medians, for a model that fits in cache, with one CPU core for each run.\n"
+        "scripts/bench times large ones, where 8-bit state saves memory traffic.");
 }
 
 static void run(const Settings &settings) {
@@ -96,6 +96,7 @@ static void run(const Settings &settings) {
                 small.parameter_count(), settings.dtype_name.c_str(),
                 o8_rule_name(settings.options.rule), settings.options.lr, steps,
                 Trainer::batch_size);
+    std::printf("Optimizer: on %s\n", small.device_name().c_str());
     std::printf("Losses are in nats a byte. Byte frequencies alone give %.4f\n",
                 frequency_loss(corpus));
 
@@ -105,6 +106,9 @@ static void run(const Settings &settings) {
     const std::string sample = small.continue_text(corpus.train.substr(0, Model::context), 200);
     std::printf("\nThe 8-bit run writes:\n%s\n", printable(sample).c_str());
     print_table(small, full, loss, settings.config.dynamic_loss_scale);
+    std::printf("\nThe exact losses and digests of the weights, which --device does not change:\n"
+                "final bits: %a %a %016zx %016zx\n",
+                loss.first, loss.second, small.weights_digest(), full.weights_digest());
 }
 
 int main(int argc, char **argv) {

@@ -17,12 +17,14 @@ Parameter::Parameter(std::string label, int row_count, int column_count, o8_dtyp
     load_value();
 }
 
-optim8::TensorView Parameter::tensor() {
+optim8::TensorView Parameter::tensor(Device &device) {
+    const auto weights = [&](auto &array) { return device.share(array, Device::Role::weights); };
+    const auto grads = [&](auto &array) { return device.share(array, Device::Role::gradients); };
     const auto bf16 = [](uint16_t *bits) { return reinterpret_cast<optim8::BFloat16 *>(bits); };
     const auto f16 = [](uint16_t *bits) { return reinterpret_cast<optim8::Float16 *>(bits); };
-    if (dtype == O8_BF16) return {name, bf16(value16.data()), grad.data(), rows, columns};
-    if (dtype == O8_F16) return {name, f16(value16.data()), f16(grad16.data()), rows, columns};
-    return {name, value.data(), grad.data(), rows, columns};
+    if (dtype == O8_BF16) return {name, bf16(weights(value16)), grads(grad), rows, columns};
+    if (dtype == O8_F16) return {name, f16(weights(value16)), f16(grads(grad16)), rows, columns};
+    return {name, weights(value), grads(grad), rows, columns};
 }
 
 void Parameter::store_grad() {

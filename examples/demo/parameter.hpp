@@ -2,6 +2,8 @@
 // each step. That copy is no master: it holds nothing that the 16 bits do not.
 #pragma once
 
+#include "device.hpp"
+
 #include <optim8/optim8.hpp>
 
 #include <random>
@@ -15,7 +17,7 @@ class Parameter {
               std::mt19937_64 &random);
 
     // What the optimizer steps. bf16 weights come with fp32 gradients, fp16 weights with fp16.
-    optim8::TensorView tensor();
+    optim8::TensorView tensor(Device &device);
     void store_grad(); // before a step
     void load_value(); // after a step
 

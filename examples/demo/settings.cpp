@@ -12,6 +12,8 @@ static const char usage[] =
 Trains a small language model twice from one seed, with 8-bit and with 32-bit optimizer state.
 
   --text FILE              any text file (default: this project's docs and sources)
+  --device NAME            where the optimizer runs: cpu (default) or cuda. The model computes on
+                           the CPU either way, and both end with the same bits
   --rule NAME              adamw (default), adam, stable_adamw, rmsprop, sgd, lion, adagrad,
                            ademamix, lamb or lars
   --dtype NAME             of the weights: f32 (default); bf16, with fp32 gradients; or f16, with
@@ -69,6 +71,7 @@ static int parse_choice(const std::string &option, const std::string &text,
 
 Settings parse_settings(int argc, char **argv) {
     static const option known[] = {{"text", required_argument, nullptr, 't'},
+                                   {"device", required_argument, nullptr, 'v'},
                                    {"rule", required_argument, nullptr, 'r'},
                                    {"dtype", required_argument, nullptr, 'd'},
                                    {"codec", required_argument, nullptr, 'c'},
@@ -95,6 +98,9 @@ Settings parse_settings(int argc, char **argv) {
             if (settings.text_path) throw std::runtime_error("--text takes only one file");
             settings.text_path = text;
             break;
+        case 'v':
+            settings.config.device.kind = o8_device_kind(parse_choice(name, text, {"cpu", "cuda"}));
+            break;
         case 'r': rule = o8_rule(parse_choice(name, text, rules)); break;
         case 'd':
             settings.dtype = o8_dtype(parse_choice(name, text, {"f32", "bf16", "f16"}));
@@ -113,6 +119,7 @@ Settings parse_settings(int argc, char **argv) {
     if (optind < argc)
         throw std::runtime_error(std::string("unexpected '") + argv[optind] + "'; see --help");
 
+    if (settings.config.device.kind == O8_CPU) settings.config.device.threads = 1; // a core each
     settings.options = o8_default_options(rule);
     settings.options.lr = lr.value_or(default_lr(rule));
     settings.options.codec = codec;

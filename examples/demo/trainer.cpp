@@ -10,9 +10,17 @@ static double ms_since(Clock::time_point start) {
     return std::chrono::duration<double, std::milli>(Clock::now() - start).count();
 }
 
+static std::unique_ptr<Device> open_device(o8_device device) {
+    optim8::check(o8_device_check(device, nullptr));
+#ifdef O8_HAVE_CUDA
+    if (device.kind == O8_CUDA) return open_cuda_device(device.index);
+#endif
+    return std::make_unique<Device>();
+}
+
 Trainer::Trainer(const Settings &settings, int state_bits, int steps)
     : random(settings.config.seed), model(settings.dtype, random),
-      optimizer(settings.options, optim8::Config(settings.config).threads(1)), // a core each
+      device(open_device(settings.config.device)), optimizer(settings.options, settings.config),
       peak_lr(settings.options.lr), total_steps(steps) {
     o8_options options = settings.options;
     options.state_bits = state_bits;
@@ -20,7 +28,7 @@ Trainer::Trainer(const Settings &settings, int state_bits, int steps)
     options.weight_decay = 0;
     const size_t biases = optimizer.add_group(options);
     for (Parameter *parameter : model.parameters())
-        optimizer.add(parameter->tensor(), parameter->rows == 1 ? biases : 0);
+        optimizer.add(parameter->tensor(*device), parameter->rows == 1 ? biases : 0);
 }
 
 double Trainer::iterate(std::string_view text) {
@@ -30,17 +38,20 @@ double Trainer::iterate(std::string_view text) {
         example = text.substr(random() % (text.size() - Model::context), Model::context + 1);
 
     const double loss = model.forward(batch);
-    model.backward(batch, optimizer.step_state()->loss_scale);
+    model.backward(batch, stats().step.loss_scale);
     for (Parameter *parameter : model.parameters()) parameter->store_grad();
+    device->send_gradients();
 
     // A linear rise over the first twentieth of the run, then a linear fall to zero.
     const double done = (step + 0.5) / total_steps;
     const double lr = peak_lr * std::min(done / 0.05, (1 - done) / 0.95);
     optimizer.set_lr(lr);
     const auto step_start = Clock::now();
-    optimizer.step();
+    optimizer.step(device->stream());
+    device->wait();
     step_ms.push_back(ms_since(step_start));
 
+    device->fetch_weights();
     for (Parameter *parameter : model.parameters()) parameter->load_value();
     iteration_ms.push_back(ms_since(iteration_start));
     return loss;
@@ -70,12 +81,20 @@ std::string Trainer::continue_text(const std::string &prompt, int length) {
     return model.generate(prompt, length, random);
 }
 
-o8_stats Trainer::stats() const { return optimizer.stats(); }
+o8_stats Trainer::stats() const { return optimizer.stats(device->stream()); }
 
 size_t Trainer::parameter_count() {
     size_t count = 0;
     for (const Parameter *parameter : model.parameters()) count += parameter->value.size();
     return count;
+}
+
+size_t Trainer::weights_digest() {
+    std::string bytes;
+    for (const Parameter *parameter : model.parameters())
+        bytes.append(reinterpret_cast<const char *>(parameter->value.data()),
+                     parameter->value.size() * sizeof(float));
+    return std::hash<std::string>()(bytes);
 }
 
 size_t Trainer::large_state_bytes() const {

@@ -22,7 +22,9 @@ class Trainer {
     std::string continue_text(const std::string &prompt, int length);
 
     o8_stats stats() const;
+    std::string device_name() const { return device->name(); }
     size_t parameter_count();
+    size_t weights_digest();
     size_t large_state_bytes() const; // of the tensors large enough for 8-bit state
 
     std::vector<double> step_ms, iteration_ms; // the optimizer's step alone, and all around it
@@ -32,6 +34,7 @@ class Trainer {
 
     std::mt19937_64 random;
     Model model;
+    std::unique_ptr<Device> device;
     optim8::Optimizer optimizer;
     double peak_lr;
     int step = 0, total_steps;

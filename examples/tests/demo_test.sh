@@ -26,8 +26,9 @@ expect_learning() {
     expect 'held-out loss' "a < 0.9 * $mark && b < 0.9 * $mark && a < 1.02 * b && b < 1.02 * a"
 }
 
-# What does not depend on the clock or the file's name.
-outcome() { "$demo" --steps 8 "$@" | grep -av -e '^Text:' -e ', ms'; }
+# What does not depend on the clock, the device or the file's name.
+without_circumstances() { grep -av -e '^Text:' -e '^Optimizer:' -e ', ms'; }
+outcome() { "$demo" --steps 8 "$@" | without_circumstances; }
 
 check_learns() {
     "$demo" --steps 150 | tee report
@@ -93,6 +94,32 @@ check_bad_input() {
     refuses '--steps takes a whole number' "$demo" --steps 0
     refuses "unexpected 'short'" "$demo" short
     refuses 'training diverged' "$demo" --rule sgd --lr 1e30 --steps 10 --text "$root/LICENSE"
+}
+
+check_no_gpu() {
+    export CUDA_VISIBLE_DEVICES=
+    refuses 'is unavailable: ' "$demo" --device cuda
+    refuses '--device takes one of cpu, cuda' "$demo" --device gpu
+    nvidia-smi >/dev/null 2>&1 ||
+        refuses 'needs an NVIDIA GPU' env -u CUDAARCHS "$root/scripts/demo" --device cuda
+}
+
+# same_on_cuda OPTION...: leaves the CUDA run's report in ./report.
+same_on_cuda() {
+    "$demo" --text "$root/LICENSE" --device cuda "$@" | tee report
+    ! grep -q '^Optimizer: on the CPU' report || fail "--device cuda ran on the CPU"
+    grep -q '^final bits: 0x' report || fail "there are no final bits"
+    diff <(outcome --text "$root/LICENSE" "$@") <(without_circumstances <report) ||
+        fail "CUDA (>) differs from the CPU (<) with $*"
+}
+
+check_cuda_f32() { same_on_cuda --steps 6 --max-grad-norm 0.1; }
+
+check_cuda_bf16() { same_on_cuda --steps 6 --dtype bf16 --percentile-clipping 5; }
+
+check_cuda_f16() {
+    same_on_cuda --steps 6 --dtype f16 --max-grad-norm 0.1 --lr 0.02
+    expect 'skipped steps' 'a > 0 && a < 5'
 }
 
 "check_$2"

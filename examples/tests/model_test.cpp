@@ -17,6 +17,7 @@ static void expect(bool holds, const char *claim, double found) {
 // Moves a random half of each tensor along the gradient's signs, where the slope is steep enough to
 // stand out from fp32 rounding, and the zeros of the gradient too, where it must add nothing.
 static void check_backward() {
+    Device cpu;
     std::mt19937_64 random(1);
     Model model(O8_F32, random);
     const std::string_view text = "Bytes repeat, repeat, and reach past ASCII: \xC3\xA9\xC3\xBF.";
@@ -42,7 +43,7 @@ static void check_backward() {
         };
         const double ratio = (loss_at(distance) - loss_at(-distance)) / (2 * distance) / slope;
         parameter->value = start;
-        expect(std::abs(ratio - 1) < 0.01, parameter->tensor().raw().name, ratio);
+        expect(std::abs(ratio - 1) < 0.01, parameter->tensor(cpu).raw().name, ratio);
     }
 }
 
@@ -61,9 +62,10 @@ static void check_f16() {
 }
 
 static void check_model_reads_16_bits(o8_dtype dtype, uint16_t bits_of_one) {
+    Device cpu;
     std::mt19937_64 random(1);
     Parameter parameter("weight", 1, 4, dtype, 0.1F, random);
-    static_cast<uint16_t *>(parameter.tensor().raw().weight)[2] = bits_of_one;
+    static_cast<uint16_t *>(parameter.tensor(cpu).raw().weight)[2] = bits_of_one;
     parameter.load_value();
     expect(parameter.value[2] == 1, "the model sees the stepped weight", parameter.value[2]);
 }

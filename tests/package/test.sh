@@ -19,7 +19,7 @@ prefix=$work/moved
 libraries=$(dirname "$(find "$prefix" -name liboptim8.a)")
 export PKG_CONFIG_PATH=$libraries/pkgconfig
 cuda=OFF
-if grep -q '^CMAKE_CUDA_COMPILER:' "$built/CMakeCache.txt"; then cuda=ON; fi
+if [[ -d $built/o8_cuda_fatbins ]]; then cuda=ON; fi
 
 # These builds test the wiring, so they leave out the forced inlining that takes the time.
 quick="-Dalways_inline=unused -Dflatten=unused"
