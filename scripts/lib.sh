@@ -95,13 +95,19 @@ python_tools() {
     printf '%s\n' "$venv"
 }
 
-# nvcc_path: prints the path of the nvcc on PATH, or else installs the pinned one from PyPI.
-nvcc_path() {
-    command -v nvcc && return
-    need_build_tools # nvcc preprocesses with the host's compiler
+# pinned_cuda: prints the folder of nvcc and its headers, as installed from PyPI.
+pinned_cuda() {
     local venv
     venv=$(python_tools nvcc) || return
-    compgen -G "$venv/lib/python*/site-packages/nvidia/cu*/bin/nvcc" || die "$venv has no nvcc"
+    compgen -G "$venv/lib/python*/site-packages/nvidia/cu13" || die "$venv has no nvcc"
+}
+
+# nvcc_path: prints the path of the nvcc on PATH, or else of the pinned one.
+nvcc_path() {
+    local cuda
+    command -v nvcc && return
+    need_build_tools # nvcc preprocesses with the host's compiler
+    cuda=$(pinned_cuda) && printf '%s\n' "$cuda/bin/nvcc"
 }
 
 # gpu_architectures: prints those of this machine's GPUs as a CMake list, or nothing.

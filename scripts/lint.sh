@@ -47,6 +47,9 @@ lint_format_and_scripts() {
     return "$status"
 }
 
+# clang-tidy counts aloud the warnings that it hides.
+without_counts() { grep -v 'warnings\? generated' >&2; }
+
 # lint_with_clang_tidy JOBS BUILD...: checks each source file with the flags of the first build
 # that compiles it, and the kernels with those of every build, since they differ by instruction
 # set. A file that no build compiles is an error, so that none escapes.
@@ -63,9 +66,25 @@ lint_with_clang_tidy() {
             [[ $file == kernels/* ]] || break
         done
         ((compiled)) || die "no build compiles $file, so clang-tidy cannot check it"
-    done < <(find_files -regex '.*\.\(c\|cpp\|cu\)')
+    done < <(find_files -regex '.*\.\(c\|cpp\)')
     say "Checking $((${#work[@]} / 2)) files with $clang_tidy"
     printf '%s\0' "${work[@]}" |
         xargs -0 -n 2 -P "$jobs" "$clang_tidy" --quiet --extra-arg=-Wno-unknown-warning-option \
-            2> >(grep -v 'warnings\? generated\.$' >&2)
+            2> >(without_counts)
+}
+
+# lint_cuda_with_clang_tidy JOBS: checks the .cu files, and the headers that they include, as device
+# code. That takes a clang that can read CUDA's headers, so both are pinned.
+lint_cuda_with_clang_tidy() {
+    local venv cuda stubs=$root/build/tidy-stubs
+    venv=$(python_tools nvcc-tidy)
+    cuda=$(pinned_cuda)
+    # clang includes this header of cuRAND's in every CUDA file.
+    mkdir -p "$stubs" && : >"$stubs/curand_mtgp32_kernel.h"
+    say "Checking the CUDA kernels with $(<"$venv/pins.txt")"
+    find_files -name '*.cu' |
+        xargs -P "$1" -I FILE "$venv/bin/clang-tidy" --quiet FILE -- -x cuda -std=c++17 \
+            --cuda-device-only --cuda-gpu-arch=sm_90 --cuda-path="$cuda" -nocudalib \
+            -Wno-unknown-cuda-version -isystem "$stubs" -isystem "$cuda/include" \
+            -isystem "$cuda/include/cccl" -I . -I include 2> >(without_counts)
 }

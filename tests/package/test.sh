@@ -85,8 +85,10 @@ check_find_package() {
 }
 
 check_add_subdirectory() {
-    consume add_subdirectory C "$root" -DCMAKE_C_FLAGS="$quick" -DO8_CUDA=$cuda \
-        -DCMAKE_CUDA_ARCHITECTURES=90-virtual
+    local backend=(-DO8_CUDA="$cuda")
+    [[ $cuda == OFF ]] ||
+        backend+=(-DCMAKE_CUDA_COMPILER="$(nvcc_path)" -DCMAKE_CUDA_ARCHITECTURES=90-virtual)
+    consume add_subdirectory C "$root" -DCMAKE_C_FLAGS="$quick" "${backend[@]}"
 }
 
 check_fetch_content() {
