@@ -104,9 +104,10 @@ def relative_error(params, expected, start):
 
 
 def small_model():
-    """The same in each call, with one weight that is large enough for 8 bits."""
+    """The same in each call and on each device, with one weight that is large enough for 8 bits."""
     torch.manual_seed(1)
-    return torch.nn.Sequential(torch.nn.Linear(256, 32), torch.nn.Tanh(), torch.nn.Linear(32, 4))
+    first, last = torch.nn.Linear(256, 32, device="cpu"), torch.nn.Linear(32, 4, device="cpu")
+    return torch.nn.Sequential(first, torch.nn.Tanh(), last).to(torch.get_default_device())
 
 
 def loss_of(model):

@@ -3,13 +3,14 @@
 import contextlib
 import copy
 
-import bitsandbytes
 import pytest
 import torch
 from shards import Tensors, assert_moved_alike, assert_same, train, weights_of
 from torch import nn
 
 import optim8
+
+bitsandbytes = pytest.importorskip("bitsandbytes")
 
 RULES = {
     "Adam": {"lr": 3e-3, "weight_decay": 0.1},

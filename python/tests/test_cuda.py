@@ -20,7 +20,7 @@ from torch.profiler import ProfilerActivity, profile
 
 import optim8
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = pytest.mark.gpu
 
 
 def on_gpu(params, device="cuda"):

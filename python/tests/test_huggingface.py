@@ -7,13 +7,13 @@ import sys
 from pathlib import Path
 
 import pytest
-import tokenizers
 import torch
-import transformers
 from shards import assert_same, weights_of
 from support import train
 
 import optim8
+
+tokenizers, transformers, _ = map(pytest.importorskip, ("tokenizers", "transformers", "accelerate"))
 
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[2] / "examples/huggingface/finetune.py"))
 
@@ -40,6 +40,16 @@ def model_folder(tmp_path_factory):
     return folder
 
 
+@pytest.fixture
+def _deterministic():
+    """On a GPU, attention's backward pass otherwise sums in any order."""
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.prefers_gpu
+@pytest.mark.usefixtures("_deterministic")
 @pytest.mark.parametrize("name", ["AdamW8bit", "Adam8bit"])
 def test_the_trainer_resumes_exactly_without_bitsandbytes(
     name, model_folder, tmp_path, monkeypatch, capsys

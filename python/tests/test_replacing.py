@@ -235,15 +235,18 @@ def test_values_set_beside_codes_are_refused():
 
 
 @pytest.mark.parametrize("key", ["step", "nonfinite", "ratio_eps_bits", "scales"])
-def test_one_tensor_moved_through_data_changes_no_bit(key):
+def test_one_tensor_moved_through_data_changes_no_bit(device, key):
     moved, unmoved = (build("AdamW", random_params(shapes=[(16, 300)])) for _ in range(2))
     (param,) = train(moved, 2)
     moved.state[param][key].data = moved.state[param][key].clone()
     for optimizer in (moved, unmoved):
         train(optimizer, range(2, 4) if optimizer is moved else 4)
+        torch.get_device_module(device).synchronize()  # no count is fetched while one is under way
         optimizer.param_groups[0]["eps"] = 1e-3
         with pytest.warns(RuntimeWarning):
             step_with(optimizer, torch.tensor([torch.nan, 1] * 150))
+            torch.get_device_module(device).synchronize()
+            step_with(optimizer, 1)  # a GPU's count arrives in time for the next step
     assert same_bits(snapshot(moved), snapshot(unmoved))
 
 
@@ -255,7 +258,10 @@ def test_one_tensor_moved_through_data_changes_no_bit(key):
         (lambda grad: grad.int(), "torch.int32"),
         (lambda grad: grad[None], r"\(1, 4096\)"),
         (lambda grad: grad[:100], r"\(100,\)"),
-        (lambda grad: torch._efficientzerotensor(grad.shape), "no memory of its own"),
+        (
+            lambda grad: torch._efficientzerotensor(grad.shape, device=grad.device),
+            "no memory of its own",
+        ),
     ],
     ids=["sparse", "meta", "integer", "more dimensions", "shorter", "no memory"],
 )
