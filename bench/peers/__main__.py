@@ -2,7 +2,7 @@
 torchao, FlashOptim (on a GPU) and a bare loop over the same bytes (on a GPU, a copy).
 
 A case is named DEVICE/VARIANT/TENSORS. The exit status is 1 if a contender breaks or moves the
-weights wrongly. A missed target does not change it.
+weights wrongly. A peer that is not installed is skipped.
 """
 
 import argparse
@@ -25,6 +25,7 @@ from .results import Run
 from .rounds import FEWEST_ROUNDS, Effort
 
 _SECONDS = 4
+_SKIPPED_STATUS = 77
 
 
 def pattern(text: str) -> re.Pattern[str]:
@@ -61,6 +62,11 @@ def _parser() -> argparse.ArgumentParser:
         metavar="FOLDER",
         help="where speed.json and speed.png are replaced (default build/peers)",
     )
+    add(
+        "--require-targets",
+        action="store_true",
+        help=f"exit with 1 if a target is missed, or else with {_SKIPPED_STATUS} if one is not run",
+    )
     add("--list", action="store_true", help="print the names of the cases, and run none")
     add(
         "--redraw", type=Path, metavar="JSON", help="print a saved run, and draw its plot beside it"
@@ -71,7 +77,7 @@ def _parser() -> argparse.ArgumentParser:
 def _refuse_options(arguments: argparse.Namespace, mode: str, *allowed: str) -> None:
     for name, value in vars(arguments).items():
         if value and name not in (mode, *allowed):
-            sys.exit(f"bench: --{name} has no effect with --{mode}")
+            sys.exit(f"bench: --{name.replace('_', '-')} has no effect with --{mode}")
 
 
 def _select(arguments: argparse.Namespace) -> list[str]:
@@ -108,7 +114,7 @@ def _run(names: list[str], arguments: argparse.Namespace, path: Path) -> Run:
     run = Run({}, machine.versions())
     on_cpu = [case for case in cases if case.device == "cpu"]
     if on_cpu != cases and (reason := machine.why_no_gpu()):
-        if not (on_cpu or SASS in names):
+        if arguments.require_targets or not (on_cpu or SASS in names):
             sys.exit(f"bench: the cuda cases cannot run: {reason}")
         run.notes.append(f"The cuda cases were not timed: {reason}.")
         cases = on_cpu
@@ -143,10 +149,21 @@ def _replay(path: Path) -> Run:
     return run
 
 
+def _status(run: Run, require_targets: bool) -> int:
+    if any(result.failures for result in run.results):
+        return 1
+    if not require_targets:
+        return 0
+    if run.targets_that_were("missed"):
+        return 1
+    all_met = run.targets_that_were("met") and not run.targets_that_were("not run")
+    return 0 if all_met else _SKIPPED_STATUS
+
+
 def main(command_line: list[str]) -> int:
     arguments = _parser().parse_args(command_line)
     if path := arguments.redraw:
-        _refuse_options(arguments, "redraw")
+        _refuse_options(arguments, "redraw", "require_targets")
         run = _replay(path)
     elif arguments.list:
         _refuse_options(arguments, "list", "device", "all", "filter")
@@ -161,7 +178,7 @@ def main(command_line: list[str]) -> int:
         print(f"The times are in {path}, and the plot in {picture}")
     else:
         print(f"The times are in {path}. The plot shows none of these cases")
-    return int(any(result.failures for result in run.results))
+    return _status(run, arguments.require_targets)
 
 
 if __name__ == "__main__":

@@ -35,6 +35,7 @@ VARIANTS = {
     "avx2": Variant(avx2=True),
     "dynamic": Variant(codec="dynamic"),
     "8bit-peers": Variant(),
+    "8bit-peers-bf16": Variant(bf16=True),
 }
 
 # Each rival, with how many times as fast optim8 should be, if there is an aim.
@@ -94,10 +95,15 @@ def _cuda_cases() -> Iterator[Case]:
                 targets[TORCH] = over_torch
             if tensors in ("llama", "128M", "500M"):
                 targets[FLOOR] = 0.9
-            if tensors == "lora":
-                targets |= {BITSANDBYTES: 20, TORCHAO: 5, FLASHOPTIM: 5}
-            elif tensors in MODELS:
-                targets |= {BITSANDBYTES: 3, TORCHAO: 1, FLASHOPTIM: 1}
+            yield _case("cuda", variant, tensors, targets)
+    # torchao compiles for seconds for each shape and dtype, so it gets the lists with few shapes.
+    peers: dict[str, Targets] = {
+        "lora": {BITSANDBYTES: 20, FLASHOPTIM: 5, TORCHAO: 5},
+        "llama": {BITSANDBYTES: 3, FLASHOPTIM: 1.3, TORCHAO: 1.3},
+    }
+    for tensors in dict.fromkeys((*peers, *MODELS)):
+        targets = peers.get(tensors, {BITSANDBYTES: 3, FLASHOPTIM: 1.3})
+        for variant in "8bit-peers-bf16", "8bit-peers":
             yield _case("cuda", variant, tensors, targets)
 
 

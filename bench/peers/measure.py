@@ -14,7 +14,7 @@ from . import cases, machine
 from .cases import Case
 from .check import check_first_steps
 from .native import ISA_AVX2, Handle, kernel_name
-from .optimizers import make_step
+from .optimizers import is_missing, make_step
 from .results import Result
 from .rounds import Contender, Effort, run_rounds
 from .shapes import parameter_count
@@ -32,6 +32,9 @@ def _measure_here(case: Case, effort: Effort, result: Result) -> Result:
     # The check is the warm-up too: it compiles, and touches every page.
     contenders = {}
     for name in cases.PYTHON, cases.C, *(rival for rival in case.targets if rival != cases.FLOOR):
+        if is_missing(name):
+            result.missing.append(name)
+            continue
         workload = fp32 if name == cases.TORCH else shared
         try:
             step = handle.step if name == cases.C else make_step(name, workload.params, variant)
@@ -69,6 +72,7 @@ def _measure_on_avx2(case: Case, effort: Effort, result: Result, threads: int) -
 
 def measure(case: Case, effort: Effort) -> Result:
     gc.collect()  # the last case's optimizers are in reference cycles
+    torch.compiler.reset()  # or torchao would try the guards of earlier cases' shapes in each call
     result = Result(case.name, parameter_count(case.shapes), case.targets)
     result.skipped = machine.why_not_run(case)
     if result.skipped:

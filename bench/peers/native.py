@@ -49,7 +49,7 @@ class Handle:
 
     def __init__(self, workload: Workload, variant: Variant) -> None:
         self._workload = workload
-        self._device = workload.params[0].device
+        self._device = workload.device
         options = lib.default_options(variant.rule)
         options.lr, options.weight_decay = LEARNING_RATE, WEIGHT_DECAY
         options.momentum = MOMENTUM if variant.rule == "sgd" else 0

@@ -1,6 +1,6 @@
 """The contenders that are called from Python, each with its fastest documented settings."""
 
-import importlib
+import importlib.util
 from collections.abc import Callable
 from typing import Any
 
@@ -24,6 +24,13 @@ _8BIT_PEERS: dict[str, tuple[str, str, dict[str, Any]]] = {
 }
 
 
+def is_missing(name: str) -> bool:
+    """Whether it is a peer that is not installed. One that is there and breaks is a failure."""
+    if name not in _8BIT_PEERS:
+        return False
+    return not importlib.util.find_spec(_8BIT_PEERS[name][0].partition(".")[0])
+
+
 def _rule_options(variant: Variant) -> dict[str, Any]:
     return _HYPERPARAMETERS | ({"momentum": cases.MOMENTUM} if variant.rule == "sgd" else {})
 
@@ -45,6 +52,12 @@ def _torch_step(params: list[torch.Tensor], variant: Variant) -> Step:
     return clip_and_step if variant.clips else optimizer.step
 
 
+def _spare_flashoptim_its_tuning() -> None:
+    """It times six forms of the kernel that encodes fresh state, for each size of tensor. That adds
+    up to minutes, and no step uses that kernel."""
+    del importlib.import_module("flashoptim.optimizers")._triton_quantize_kernel.configs[1:]
+
+
 def make_step(name: str, params: list[torch.Tensor], variant: Variant) -> Step:
     if name == cases.TORCH:
         return _torch_step(params, variant)
@@ -58,4 +71,6 @@ def make_step(name: str, params: list[torch.Tensor], variant: Variant) -> Step:
     else:
         module, class_name, own = _8BIT_PEERS[name]
         rule = getattr(importlib.import_module(module), class_name)
+        if name == cases.FLASHOPTIM:
+            _spare_flashoptim_its_tuning()
     return rule(params, **options, **own).step

@@ -32,9 +32,8 @@ def _over_torch(run: Run, contender: str, *case: str) -> Spread | None:
 
 
 def _bars(run: Run, device: str, model: str) -> list[tuple[str, Spread]]:
-    with_peers = "8bit-peers" if device == "cpu" else "fp32"
     bars = [(color, _over_torch(run, PYTHON, device, v, model)) for v, color in _OURS.items()]
-    bars += [(color, _over_torch(run, p, device, with_peers, model)) for p, color in _PEERS.items()]
+    bars += [(c, _over_torch(run, peer, device, "8bit-peers", model)) for peer, c in _PEERS.items()]
     return [(color, spread) for color, spread in bars if spread]
 
 

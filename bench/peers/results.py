@@ -32,6 +32,7 @@ class Result:
     seconds: dict[str, list[float]] = field(default_factory=dict)  # a step, in each round
     errors: dict[str, float] = field(default_factory=dict)  # from the check of the first steps
     failures: dict[str, str] = field(default_factory=dict)  # why a contender has no times
+    missing: list[str] = field(default_factory=list)  # the peers that are not installed
 
     def speedup(self, contender: str, over: str) -> Spread | None:
         if not {contender, over} <= self.seconds.keys():
@@ -58,6 +59,11 @@ class Run:
     versions: dict[str, str]
     results: list[Result] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+
+    def targets_that_were(self, verdict: str) -> list[tuple[Result, str]]:
+        """Each with its rival."""
+        pairs = ((result, rival) for result in self.results for rival in result.targets)
+        return [(result, rival) for result, rival in pairs if result.verdict(rival) == verdict]
 
     def save(self, path: Path) -> None:
         path.write_text(json.dumps(asdict(self), indent=1) + "\n")

@@ -15,7 +15,8 @@ FEWEST_ROUNDS, MOST_ROUNDS = 3, 51
 # In a case whose floor is quicker than the first, a turn is an untimed step and then enough steps
 # to fill that time. It goes by the case, so that all contenders find the caches as warm. Beyond the
 # second, a step gains nothing by it.
-_SHORTEST_TURN, _LONG_STEP = 0.005, 0.2
+# A GPU's turn is longer, since the device idles until the first step's launches are made.
+_SHORTEST_TURN, _LONG_STEP = {"cpu": 0.005, "cuda": 0.025}, 0.2
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,8 @@ class Contender:
     seconds: list[float] = field(default_factory=list)  # a step, in each round
 
     def time(self, steps: int) -> float:
-        device = self.workload.params[0].device
+        """By the host's clock, since what a step costs the host is part of the comparison."""
+        device = self.workload.device
         wait = torch.get_device_module(device).synchronize
         wait(device)
         start = time.perf_counter()
@@ -50,14 +52,15 @@ class Contender:
         self.workload.draw_gradients()
         seconds = self.time(1)
         if repeats and seconds < _LONG_STEP:
-            seconds = self.time(math.ceil(_SHORTEST_TURN / seconds))
+            seconds = self.time(math.ceil(_SHORTEST_TURN[self.workload.device.type] / seconds))
         self.seconds.append(seconds)
 
 
 def run_rounds(contenders: list[Contender], floors: list[Contender], effort: Effort) -> Contender:
     """Fills in the contenders' seconds. The floors race: after the first few rounds, each drops
     the slowest. Returns the winner."""
-    repeats = min(floor.time(1) for floor in floors * 2) < _SHORTEST_TURN
+    shortest_turn = _SHORTEST_TURN[floors[0].workload.device.type]
+    repeats = min(floor.time(1) for floor in floors * 2) < shortest_turn
     order = random.Random(0)
     start, rounds = time.perf_counter(), 0
     while effort.wants_more(rounds, time.perf_counter() - start):

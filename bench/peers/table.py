@@ -1,7 +1,6 @@
 """The results as text."""
 
 import statistics
-from collections import Counter
 from collections.abc import Iterator
 
 from .cases import FLOOR, PYTHON, C
@@ -22,6 +21,11 @@ def _milliseconds(result: Result, contender: str) -> str:
     return f"{1e3 * statistics.median(seconds):.4f}" if seconds else "-"
 
 
+def _name_of(result: Result, rival: str) -> str:
+    floor = "device copy" if result.name.startswith("cuda/") else "bare loop"
+    return floor if rival == FLOOR else rival
+
+
 def heading(run: Run) -> Iterator[str]:
     yield from (f"{device}: {hardware}" for device, hardware in run.hardware.items())
     yield ", ".join(f"{name} {version}" for name, version in run.versions.items())
@@ -35,17 +39,16 @@ def rows(result: Result) -> Iterator[str]:
     if result.skipped:
         yield f"{title}, not run: {result.skipped}"
         return
-    floor = "device copy" if result.name.startswith("cuda/") else "bare loop"
     low, median, high = (bandwidth / 1e9 for bandwidth in result.floor_bandwidth())
     yield (
         f"{title}, {result.kernels}, rounds: {len(result.seconds[FLOOR])}, "
-        f"{floor} at {median:.0f} GB/s ({low:.0f}-{high:.0f})"
+        f"{_name_of(result, FLOOR)} at {median:.0f} GB/s ({low:.0f}-{high:.0f})"
     )
     for route in PYTHON, C:
         yield _ROW.format(route, _milliseconds(result, route), *[""] * 4).rstrip()
     for rival, target in result.targets.items():
         yield _ROW.format(
-            floor if rival == FLOOR else rival,
+            _name_of(result, rival),
             _milliseconds(result, rival),
             _ratio(result.speedup(PYTHON, rival)),
             _ratio(result.speedup(C, rival)),
@@ -53,10 +56,15 @@ def rows(result: Result) -> Iterator[str]:
             result.verdict(rival) or "",
         ).rstrip()
     yield from (f"  {name} failed: {why}" for name, why in result.failures.items())
+    yield from (f"  {name} was skipped: it is not installed" for name in result.missing)
 
 
 def summary(run: Run) -> Iterator[str]:
-    verdicts = Counter(result.verdict(rival) for result in run.results for rival in result.targets)
     yield ""
-    yield "Targets: " + ", ".join(f"{verdicts[v]} {v}" for v in ("met", "missed", "not run"))
+    for result, rival in run.targets_that_were("missed"):
+        python, c = (_ratio(result.speedup(route, rival)) for route in (PYTHON, C))
+        target = f"{result.targets[rival]:g}x {_name_of(result, rival)}"
+        yield f"Missed {target} on {result.name}: {python} through Python, {c} through C"
+    counts = (f"{len(run.targets_that_were(v))} {v}" for v in ("met", "missed", "not run"))
+    yield "Targets: " + ", ".join(counts)
     yield from run.notes

@@ -14,6 +14,7 @@ _WEIGHT_SCALE, _GRADIENT_SCALE = 0.02, 1e-3
 
 class Workload:
     def __init__(self, shapes: Shapes, dtype: torch.dtype, device: torch.device) -> None:
+        self.device = device
         self.params = [
             torch.empty(shape, dtype=dtype, device=device, requires_grad=True) for shape in shapes
         ]

@@ -69,6 +69,44 @@ def test_a_broken_peer_costs_only_its_own_times(monkeypatch):
     assert_timed(result, BITSANDBYTES)
 
 
+def test_a_peer_that_is_not_installed_is_skipped_by_name(monkeypatch):
+    monkeypatch.setitem(optimizers._8BIT_PEERS, cases.TORCHAO, ("absent.optim", "AdamW8bit", {}))
+    targets = {TORCH: None, FLOOR: None, cases.TORCHAO: 1}
+    result = measure.measure(small("cpu/8bit-peers/gpt2", targets=targets), Effort(1, rounds=2))
+    assert_timed(result)
+    assert result.verdict(cases.TORCHAO) == "not run"
+    assert "  torchao was skipped: it is not installed" in table.rows(result)
+
+
+def test_torchao_compiles_for_few_shapes_on_a_gpu():
+    compiled = {
+        (shape, case.variant.bf16)
+        for case in CASES.values()
+        if case.device == "cuda" and cases.TORCHAO in case.targets
+        for shape in case.shapes
+    }
+    assert 0 < len(compiled) < 16
+
+
+@pytest.mark.parametrize(
+    ("targets", "status"),
+    [
+        ({TORCH: 2}, 0),
+        ({TORCH: 2, BITSANDBYTES: 3}, 77),
+        ({TORCH: None}, 77),
+        ({TORCH: 2.5, BITSANDBYTES: 3}, 1),
+    ],
+)
+def test_targets_decide_the_status_on_request(targets, status, tmp_path, capsys):
+    seconds = {PYTHON: [1], C: [0.5], TORCH: [2], FLOOR: [1]}
+    run = Run({}, {}, [Result("cuda/bf16/gpt2", 1, targets, seconds=seconds)])
+    run.save(path := tmp_path / "speed.json")
+    assert program.main(["--redraw", str(path)]) == 0
+    assert program.main(["--redraw", str(path), "--require-targets"]) == status
+    missed = "Missed 2.5x torch fused on cuda/bf16/gpt2: 2.00x"
+    assert (missed in capsys.readouterr().out) == (status == 1)
+
+
 @pytest.mark.parametrize(("wanted", "tensors"), [("fp32", 3), ("clip", 4)])
 def test_the_check_notices_a_tensor_or_the_clipping_left_out(wanted, tensors):
     shared = workload()
