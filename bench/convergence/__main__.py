@@ -28,6 +28,8 @@ def main() -> None:
             of_rule = [comparison for comparison in compared if comparison.case.rule == rule]
             plot_rule(of_rule, text_name, args.output / f"{rule}.png")
     print(f"Wrote summary.csv, curves.csv and a plot a rule to {args.output}", file=sys.stderr)
+    if args.max_gap and not all(comparison.is_within(args.max_gap) for comparison in compared):
+        sys.exit(f"A run did not learn, or a loss is over {args.max_gap:g}% worse than 32-bit's")
 
 
 if __name__ == "__main__":

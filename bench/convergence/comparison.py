@@ -53,6 +53,12 @@ class Comparison:
         mean = fmean(self.losses)
         return "better" if mean < lowest else "worse" if mean > highest else "tie"
 
+    def is_within(self, percent: float) -> bool:
+        """All runs learned, and a worse loss is at most that far above the 32-bit mean."""
+        if self.verdict == "worse":
+            return fmean(self.gaps) <= percent / 100 * fmean(self.baseline_losses)
+        return all(map(_learned, self.results + self.baseline))
+
 
 def _learned(result: Result) -> bool:
     return result.held_out_loss[-1] < result.held_out_loss[0]  # false for a NaN too

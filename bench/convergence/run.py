@@ -9,7 +9,7 @@ import torch
 from tqdm import tqdm
 
 from training.text import Corpus
-from training.workloads import Workload, relu_network, transformer
+from training.workloads import Workload, gpt2_sized, relu_network, transformer
 
 from .contenders import RULES, check_quantized, make_optimizer, state_bytes
 from .finetune import distilgpt2
@@ -17,6 +17,7 @@ from .finetune import distilgpt2
 WORKLOADS: dict[str, Callable[[Corpus, int, int], Workload]] = {
     "transformer": transformer,
     "relu": relu_network,
+    "gpt2-sized": gpt2_sized,
     "distilgpt2": distilgpt2,
 }
 WEIGHTS = {"fp32": torch.float32, "bf16": torch.bfloat16}

@@ -25,6 +25,7 @@ class Defaults(NamedTuple):
 _DEFAULTS = {
     "transformer": Defaults(600, 8, 6, 32, 1),
     "relu": Defaults(2000, 128, 10, 64, 1),
+    "gpt2-sized": Defaults(500, 16, 10, 16, 0.2),
     "distilgpt2": Defaults(32, 2, 4, 10, 0.05),
 }
 _LEARNING_RATES = {
@@ -64,6 +65,12 @@ def make_parser() -> argparse.ArgumentParser:
     add("--lr", type=positive(float), nargs="+", help="the peak: one, or one for each rule")
     add("--device", choices=["cpu", "cuda"], default="cpu", help="default: cpu")
     add("--threads", type=count, default=torch.get_num_threads(), metavar="N", help="of the CPU")
+    add(
+        "--max-gap",
+        type=positive(float),
+        metavar="PERCENT",
+        help="exit with 1 if a run does not learn, or a loss is worse than 32-bit's by more",
+    )
     output = ROOT / "build" / "converge"
     add("--output", type=Path, default=output, metavar="FOLDER", help="default: build/converge")
     return parser

@@ -1,4 +1,4 @@
-"""Two language models to train from scratch. A seed fixes the weights and the batches.
+"""Language models to train from scratch. A seed fixes the weights and the batches.
 
 workload = transformer(split(project_text()), seed=0)
 for batch in itertools.islice(workload.batches(), 100):
@@ -6,7 +6,7 @@ for batch in itertools.islice(workload.batches(), 100):
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -61,13 +61,19 @@ class Workload:
 class Transformer(nn.Module):
     """A pre-norm decoder. Its output layer is not tied, so its embedding's gradient is sparse."""
 
-    def __init__(self, vocabulary: int, context: int, width: int, depth: int) -> None:
+    def __init__(self, vocabulary: int, context: int, width: int, depth: int, heads: int) -> None:
         super().__init__()
         self.tokens = nn.Embedding(vocabulary, width)
         self.positions = nn.Embedding(context, width)
         self.layers = nn.ModuleList(
             nn.TransformerEncoderLayer(
-                width, 4, 4 * width, dropout=0, activation="gelu", batch_first=True, norm_first=True
+                width,
+                heads,
+                4 * width,
+                dropout=0,
+                activation="gelu",
+                batch_first=True,
+                norm_first=True,
             )
             for _ in range(depth)
         )
@@ -85,14 +91,32 @@ class Transformer(nn.Module):
         return logits
 
 
+def _on_words(model: Transformer, corpus: Corpus, seed: int, batch_size: int) -> Workload:
+    words = Words(corpus.train, model.tokens.num_embeddings)
+    train, held_out = (torch.tensor(words.encode(part)) for part in corpus)
+    context = model.positions.num_embeddings
+    return Workload(model, model, train, held_out, context, batch_size, seed)
+
+
 def transformer(corpus: Corpus, seed: int, batch_size: int = 8) -> Workload:
     """Predicts words, most of which are rare: a batch touches few rows of the embedding."""
-    vocabulary, context = 2048, 32
     torch.manual_seed(seed)
-    model = Transformer(vocabulary, context, width=128, depth=2)
-    words = Words(corpus.train, vocabulary)
-    train, held_out = (torch.tensor(words.encode(part)) for part in corpus)
-    return Workload(model, model, train, held_out, context, batch_size, seed)
+    model = Transformer(vocabulary=2048, context=32, width=128, depth=2, heads=4)
+    return _on_words(model, corpus, seed, batch_size)
+
+
+def gpt2_sized(corpus: Corpus, seed: int, batch_size: int = 16) -> Workload:
+    """GPT-2's layers, with two tables of half its vocabulary in place of one. A GPU multiplies in
+    bf16, as is usual at this size."""
+    torch.manual_seed(seed)
+    model = Transformer(vocabulary=25088, context=512, width=768, depth=12, heads=12)
+
+    def logits(tokens: Tensor) -> Tensor:
+        with torch.autocast(tokens.device.type, torch.bfloat16, enabled=tokens.is_cuda):
+            result: Tensor = model(tokens)
+        return result
+
+    return replace(_on_words(model, corpus, seed, batch_size), logits=logits)
 
 
 def relu_network(corpus: Corpus, seed: int, batch_size: int = 128) -> Workload:

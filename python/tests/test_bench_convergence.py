@@ -60,6 +60,12 @@ def test_the_transformer_is_causal_and_its_embedding_sparse():
     assert 0 < workload.model.tokens.weight.grad.any(1).float().mean() < 0.1
 
 
+def test_the_large_model_is_of_gpt2s_size():
+    with torch.device("meta"):
+        model = workloads.gpt2_sized(CORPUS, 0).model
+    assert sum(param.numel() for param in model.parameters()) == pytest.approx(124e6, rel=0.01)
+
+
 def test_relu_units_die():
     workload = workloads.relu_network(CORPUS, 0)
     rows = torch.cat(workload.held_out_batches(8))[:, :-1]
@@ -140,6 +146,20 @@ def test_verdicts(losses, baseline, verdict):
     assert compared(losses, baseline).verdict == verdict
 
 
+@pytest.mark.parametrize(
+    ("losses", "baseline", "is_within"),
+    [
+        ([2.5, 2.5, 2.5], [1, 2, 3], True),
+        ([2.01, 2.01, 2.01], [2, 2, 2], True),
+        ([2.03, 2.03, 2.03], [2, 2, 2], False),
+        ([1, math.nan, 3], [1, 2, 3], False),
+        ([1, 2, 3], [1, 2, math.inf], False),
+    ],
+)
+def test_a_gap_of_one_percent(losses, baseline, is_within):
+    assert compared(losses, baseline).is_within(1) == is_within
+
+
 def test_gaps_are_paired_by_seed():
     comparison = compared([2, 5, 8], [1, 3, 5])
     assert comparison.gaps == [1, 2, 3]
@@ -197,3 +217,10 @@ def test_the_command_trains_reports_and_resumes(tmp_path, monkeypatch):
     command.main()
     assert [path.stat().st_mtime_ns for path in others] == times
     assert table("curves.csv") == curves
+
+    sys.argv += ["--max-gap", "1"]
+    command.main()
+    monkeypatch.setattr(Comparison, "verdict", "worse")
+    monkeypatch.setattr(Comparison, "gaps", [1, 1, 1])
+    with pytest.raises(SystemExit, match="over 1% worse"):
+        command.main()
