@@ -1,12 +1,19 @@
 # shellcheck shell=bash disable=SC2154 # root is lib.sh's
 # Set-up for the programs in bench/ that are written in Python. Source it after lib.sh.
 
+# Prints O8_PYTHON, or else the interpreter of the pinned environment.
+pytorch_interpreter() {
+    local python=${O8_PYTHON:-}
+    [[ -n $python ]] || python=$(python_tools pytorch)/bin/python || return
+    printf '%s\n' "$python"
+}
+
 # run_with_pytorch MODULE [ARGUMENT...]: runs a module of bench/ on this checkout's optim8, with
-# CUDA where there are a GPU and nvcc. O8_PYTHON names an interpreter to use in place of the pinned
-# environment's, and O8_LIBRARY the liboptim8.so of a target optim8_python that is already built.
+# CUDA where there are a GPU and nvcc. O8_LIBRARY names the liboptim8.so of a target optim8_python
+# that is already built.
 run_with_pytorch() {
-    local python=${O8_PYTHON:-} library=${O8_LIBRARY:-} backend=(-DO8_CUDA=OFF) gpus
-    [[ -n $python ]] || python=$(python_tools pytorch)/bin/python || exit
+    local python library=${O8_LIBRARY:-} backend=(-DO8_CUDA=OFF) gpus
+    python=$(pytorch_interpreter) || exit
     if [[ -z $library ]]; then
         gpus=$(usable_gpus)
         [[ -z $gpus ]] || backend=(-DO8_CUDA=ON -DCMAKE_CUDA_ARCHITECTURES="$gpus")

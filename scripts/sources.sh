@@ -42,8 +42,8 @@ unpack_source() {
     local folder=$2/src/$1
     rm -rf "$folder"
     mkdir -p "$folder"
-    tar -x -C "$folder" --strip-components=1 --no-same-owner -f "$(archive_of "$1" | head -n 1)" &&
-        printf '%s\n' "$folder"
+    # tar would need the xz program.
+    env -C "$folder" cmake -E tar xf "$(archive_of "$1" | head -n 1)" && printf '%s\n' "$folder"/*
 }
 
 # install_source PACKAGE PREFIX [CMAKE_ARGUMENT...]: builds a fetched CMake project into PREFIX.
@@ -67,6 +67,28 @@ install_xxhash() {
     printf '%s\n' "Name: xxhash" "Description: the header alone" "Version: 0.8" \
         "Cflags: -I$1/include" >"$1/lib/pkgconfig/libxxhash.pc"
 }
+
+# install_openblas PREFIX: only what the demo calls, which is single precision on one thread each.
+install_openblas() {
+    # It does not recognise processors that are newer than itself.
+    local target=GENERIC
+    if grep -qw avx2 /proc/cpuinfo; then target=HASWELL; fi
+    [[ $(uname -m) != aarch64 ]] || target=ARMV8
+    install_source openblas "$1" -DTARGET=$target -DBUILD_SINGLE=ON -DBUILD_WITHOUT_LAPACK=ON \
+        -DNOFORTRAN=ON -DUSE_THREAD=OFF -DUSE_LOCKING=ON
+}
+
+# install_pkgconf PREFIX: as bin/pkg-config. Its own build would need make, and would take PREFIX
+# for the system's, whose -I and -L it leaves out.
+install_pkgconf() (
+    say "Building pkgconf into ${1#"$root"/}"
+    cd "$(unpack_source pkgconf "$1")" || exit
+    quietly ./configure --disable-dependency-tracking
+    mkdir -p "$1/bin"
+    quietly cc -I. -Icli libpkgconf/*.c cli/*.c -o "$1/bin/pkg-config" \
+        -DSYSTEM_INCLUDEDIR='"/usr/include"' -DSYSTEM_LIBDIR='"/usr/lib"' \
+        -DPKG_DEFAULT_PATH="\"$1/lib/pkgconfig\"" -DPERSONALITY_PATH='""'
+)
 
 # install_libraries PREFIX [CMAKE_ARGUMENT...]: all that the library, tests and benchmark need.
 install_libraries() {

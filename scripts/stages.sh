@@ -11,15 +11,14 @@ skip() {
     exit "$skipped_status"
 }
 
-# run_stage NAME: calls stage_NAME in a subshell, which stops at its first failing command.
-run_stage() {
-    local name=$1 start=$SECONDS outcome
-    say "== $name"
+# attempt COMMAND...: runs it in a subshell, which stops at its first failing command, and sets
+# outcome.
+attempt() {
     # In a condition, or left of ||, bash would ignore -e all the way down.
     set +e
     (
         set -e
-        "stage_$name"
+        "$@"
     )
     case $? in
     0) outcome=passed ;;
@@ -27,6 +26,13 @@ run_stage() {
     *) outcome=FAILED any_failed=1 ;;
     esac
     set -e
+}
+
+# run_stage NAME: calls stage_NAME.
+run_stage() {
+    local name=$1 start=$SECONDS outcome
+    say "== $name"
+    attempt "stage_$name"
     summary+=("$(printf '%-10s %-8s %4d s' "$name" "$outcome" $((SECONDS - start)))")
 }
 
