@@ -15,14 +15,25 @@ extern "C" {
 CUresult CUDAAPI cuEventElapsedTime(float *milliseconds, CUevent start, CUevent end);
 #endif
 
+/* The one version of cuCtxCreate that every driver has. The cuda.h of CUDA 13 hides it. */
+#if CUDA_VERSION >= 13000
+CUresult CUDAAPI cuCtxCreate_v2(CUcontext *pctx, unsigned flags, CUdevice dev);
+#endif
+
 #define CUDA_DRIVER_FUNCTIONS(X)                                                                   \
+    X(cuCtxCreate_v2)                                                                              \
+    X(cuCtxDestroy)                                                                                \
     X(cuCtxGetCurrent)                                                                             \
     X(cuCtxGetDevice)                                                                              \
+    X(cuCtxPopCurrent)                                                                             \
+    X(cuCtxPushCurrent)                                                                            \
     X(cuCtxSetCurrent)                                                                             \
     X(cuCtxSynchronize)                                                                            \
     X(cuDeviceGet)                                                                                 \
     X(cuDeviceGetCount)                                                                            \
     X(cuDeviceGetName)                                                                             \
+    X(cuDevicePrimaryCtxGetState)                                                                  \
+    X(cuDevicePrimaryCtxReset)                                                                     \
     X(cuDevicePrimaryCtxRetain)                                                                    \
     X(cuEventCreate)                                                                               \
     X(cuEventDestroy)                                                                              \
@@ -30,13 +41,24 @@ CUresult CUDAAPI cuEventElapsedTime(float *milliseconds, CUevent start, CUevent 
     X(cuEventRecord)                                                                               \
     X(cuEventSynchronize)                                                                          \
     X(cuGetErrorString)                                                                            \
+    X(cuGraphDestroy)                                                                              \
+    X(cuGraphExecDestroy)                                                                          \
+    X(cuGraphGetNodes)                                                                             \
+    X(cuGraphInstantiate)                                                                          \
+    X(cuGraphLaunch)                                                                               \
     X(cuInit)                                                                                      \
+    X(cuLaunchHostFunc)                                                                            \
     X(cuMemAlloc)                                                                                  \
+    X(cuMemAllocHost)                                                                              \
+    X(cuMemAllocManaged)                                                                           \
     X(cuMemFree)                                                                                   \
+    X(cuMemFreeHost)                                                                               \
     X(cuMemcpyAsync)                                                                               \
     X(cuMemsetD8Async)                                                                             \
+    X(cuStreamBeginCapture)                                                                        \
     X(cuStreamCreate)                                                                              \
     X(cuStreamDestroy)                                                                             \
+    X(cuStreamEndCapture)                                                                          \
     X(cuStreamSynchronize)
 
 typedef struct cuda_driver {

@@ -2,41 +2,96 @@ find_package(PkgConfig REQUIRED)
 find_package(Threads REQUIRED)
 pkg_check_modules(CHECK REQUIRED IMPORTED_TARGET check)
 
+option(O8_BUILD_STANDIN "Build the stand-in CUDA driver, and run the CUDA tests on it too" OFF)
+
+set(backends cpu cuda)
 set(cpu_suites
     accuracy arguments clipping conversion devices dither handle histories layout nonfinite
     numbers options precision properties quantize resume rules scaling sharding sizes)
-set(cuda_suites ${cpu_suites} streams)
+set(cuda_suites ${cpu_suites})
+if(TARGET o8_cuda_driver)
+  list(APPEND cuda_suites contexts kernels streams)
+endif()
+set(standin_suites ${cuda_suites})
 
-add_library(o8_test_support OBJECT main.c
+# Has these tests find the stand-in as their driver. They cannot be skipped.
+function(o8_run_on_standin)
+  set_property(TEST ${ARGN} PROPERTY LABELS standin)
+  set_property(TEST ${ARGN} APPEND PROPERTY ENVIRONMENT_MODIFICATION
+               LD_LIBRARY_PATH=path_list_prepend:$<TARGET_FILE_DIR:o8_standin>)
+endfunction()
+
+function(o8_run_on backend test)
+  if(backend STREQUAL "standin")
+    o8_run_on_standin(${test})
+  else()
+    set_tests_properties(${test} PROPERTIES LABELS ${backend} SKIP_RETURN_CODE 77)
+  endif()
+endfunction()
+
+if(O8_BUILD_STANDIN)
+  if(NOT TARGET o8_cuda_driver)
+    message(FATAL_ERROR "O8_BUILD_STANDIN needs the CUDA back end")
+  endif()
+  add_subdirectory(standin)
+  list(APPEND backends standin)
+endif()
+
+add_library(o8_test_support OBJECT
             support/array.c support/harness.c support/memory.c support/reference.c support/rig.c
             support/scenario.c support/snapshot.c support/variants.c)
-target_link_libraries(o8_test_support PUBLIC optim8::optim8 PkgConfig::CHECK Threads::Threads m
-                      $<TARGET_NAME_IF_EXISTS:o8_cuda_runtime>)
+target_link_libraries(o8_test_support PUBLIC optim8::optim8 PkgConfig::CHECK Threads::Threads m)
+if(TARGET o8_cuda_driver)
+  target_sources(o8_test_support PRIVATE support/driver.c)
+  target_link_libraries(o8_test_support PUBLIC o8_cuda_driver)
+endif()
 # The seeded inputs must be the same bits on machines with and without fused multiply-add.
 target_compile_options(o8_test_support PUBLIC -ffp-contract=off)
 
 list(TRANSFORM cuda_suites REPLACE ".+" "test_\\0.c" OUTPUT_VARIABLE suite_sources)
-add_executable(o8_tests ${suite_sources})
+add_executable(o8_tests main.c ${suite_sources})
 target_link_libraries(o8_tests PRIVATE o8_test_support)
 
 # Further arguments are the suites.
 function(o8_add_suites program backend)
   foreach(suite IN LISTS ARGN)
     add_test(NAME ${backend}.${suite} COMMAND ${program} --backend ${backend})
-    set_tests_properties(${backend}.${suite} PROPERTIES
-                         ENVIRONMENT CK_RUN_SUITE=${suite} LABELS ${backend} SKIP_RETURN_CODE 77)
+    set_tests_properties(${backend}.${suite} PROPERTIES ENVIRONMENT CK_RUN_SUITE=${suite})
+    o8_run_on(${backend} ${backend}.${suite})
   endforeach()
 endfunction()
 
-foreach(backend cpu cuda)
-  o8_add_suites(o8_tests ${backend} ${${backend}_suites})
-
-  # A process on this back end, and another on the CPU, agree bit for bit.
-  add_test(NAME ${backend}.two_processes
+# A process on this back end, and another on the CPU, agree bit for bit.
+function(o8_add_digest_test backend name)
+  add_test(NAME ${backend}.${name}
            COMMAND sh -c "a=$(\"$@\" --backend ${backend}) && b=$(\"$@\") && test \"$a\" = \"$b\""
                    sh ${CMAKE_CROSSCOMPILING_EMULATOR} $<TARGET_FILE:o8_tests> --digest)
-  set_tests_properties(${backend}.two_processes PROPERTIES LABELS ${backend} SKIP_RETURN_CODE 77)
+  o8_run_on(${backend} ${backend}.${name})
+endfunction()
+
+foreach(backend IN LISTS backends)
+  o8_add_suites(o8_tests ${backend} ${${backend}_suites})
+  o8_add_digest_test(${backend} two_processes)
 endforeach()
+
+if(O8_BUILD_STANDIN)
+  # The oldest architecture has code of its own, for the instructions that it lacks.
+  if(O8_CUDA_ARCHITECTURES MATCHES "(^|;)75(-virtual)?(;|$)")
+    o8_add_digest_test(standin compute_75)
+    set_tests_properties(standin.compute_75 PROPERTIES ENVIRONMENT O8_STANDIN_ARCH=75)
+  endif()
+
+  # As scripts/gpu-check runs them: under a sanitizer, and all suites in one process.
+  add_test(NAME standin.sanitizer_subset COMMAND o8_tests --backend standin)
+  add_test(NAME standin.one_process COMMAND o8_tests --backend standin)
+  set_property(TEST standin.sanitizer_subset PROPERTY ENVIRONMENT O8_TEST_EXACT=1 CK_INCLUDE_TAGS=sanitizer)
+  set_property(TEST standin.one_process PROPERTY ENVIRONMENT O8_TEST_EXACT=1 CK_EXCLUDE_TAGS=slow)
+
+  add_executable(o8_driver_tests test_driver.c)
+  target_link_libraries(o8_driver_tests PRIVATE o8_test_support)
+  add_test(NAME standin.driver COMMAND o8_driver_tests)
+  o8_run_on_standin(standin.sanitizer_subset standin.one_process standin.driver)
+endif()
 
 add_subdirectory(checkpoint)
 if(NOT CMAKE_CROSSCOMPILING)

@@ -8,14 +8,18 @@
 enum { EXIT_USAGE = 2, EXIT_SKIPPED = 77 };
 
 static int usage(FILE *to, int status) {
-    (void)fputs("usage: o8_tests [--backend cpu|cuda] [--digest]\n"
-                "  --backend  where the tests run (cpu); exits with 77 if that is unavailable\n"
+    (void)fputs("usage: o8_tests [--backend cpu|cuda|standin] [--digest]\n"
+                "  --backend  where the tests run (cpu). cuda exits with 77 if it is unavailable;\n"
+                "             standin is cuda, and fails unless the driver is tests/standin\n"
                 "  --digest   print a digest of fixed runs, the same on every machine, and exit\n"
                 "environment:\n"
                 "  CK_RUN_SUITE=name, CK_RUN_CASE=name  run only that file or test\n"
                 "  CK_EXCLUDE_TAGS=slow                 leave out the slow tests\n"
-                "  O8_TEST_VERBOSE=1                    print measured errors\n"
-                "  O8_TEST_HUGE=1                       add the test that needs 13 GB\n",
+                "  CK_INCLUDE_TAGS=sanitizer            run only a few that reach every kernel\n"
+                "  O8_TEST_EXACT=1                      CUDA: no guard bytes, outputs unwritten\n"
+                "  O8_TEST_LONG=1                       CUDA: add the tests of many steps\n"
+                "  O8_TEST_HUGE=1                       add the test that needs 13 GB\n"
+                "  O8_TEST_VERBOSE=1                    print measured errors\n",
                 to);
     return status;
 }
@@ -45,16 +49,24 @@ int main(int argc, char **argv) {
         default: return usage(stderr, EXIT_USAGE);
         }
     }
-    if (!strcmp(backend, "cuda")) test_device.kind = O8_CUDA;
+    bool needs_standin = !strcmp(backend, "standin");
+    if (needs_standin || !strcmp(backend, "cuda")) test_device.kind = O8_CUDA;
     if (optind < argc || (!testing_cuda() && strcmp(backend, "cpu") != 0))
         return usage(stderr, EXIT_USAGE);
 
     o8_status status = o8_device_check(test_device, NULL);
     if (status != O8_OK) {
-        bool absent = status == O8_UNAVAILABLE && testing_cuda() && !testing_emulation();
+        bool absent = status == O8_UNAVAILABLE && testing_cuda() && !needs_standin;
         (void)fprintf(stderr, "%s: %s\n", absent ? "skipped" : "failed", o8_last_error());
         return absent ? EXIT_SKIPPED : EXIT_FAILURE;
     }
+#ifdef O8_HAVE_CUDA
+    if (testing_cuda()) {
+        open_cuda();
+        REQUIRE_CUDA(use_cuda_device(0));
+    }
+#endif
+    REQUIRE(!needs_standin || testing_standin(), "libcuda.so.1 is not the stand-in");
     if (!digest) return run_suites();
     printf("%016" PRIx64 "\n", digest_of_fixed_runs(test_device));
     return EXIT_SUCCESS;

@@ -128,5 +128,5 @@ SUITE(sizes) {
     add_test(suite, every_element_takes_one_step, LEVEL_COUNT, QUICK);
     add_test(suite, nothing_to_step_is_no_error, 1, QUICK);
     add_test(suite, one_call_equals_a_call_for_each_tensor, 1, QUICK);
-    if (getenv("O8_TEST_HUGE")) add_test(suite, indices_pass_two_to_the_31, 1, LONG);
+    if (getenv("O8_TEST_HUGE")) add_test(suite, indices_pass_two_to_the_31, 1, SLOW);
 }

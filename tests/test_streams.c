@@ -1,21 +1,8 @@
 /* What only CUDA has: streams, several devices, and graphs. */
 #include "support/snapshot.h"
 
-#ifdef O8_HAVE_CUDA
 #include <stdatomic.h>
 #include <time.h>
-
-static void destroy_stream(void *stream) { (void)cudaStreamDestroy(stream); }
-static void destroy_graph(void *graph) { (void)cudaGraphDestroy(graph); }
-static void destroy_executable(void *graph) { (void)cudaGraphExecDestroy(graph); }
-
-/* Unordered with the default stream, so that work queued there by mistake shows. */
-static cudaStream_t new_stream(void) {
-    cudaStream_t stream = NULL;
-    REQUIRE_CUDA(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
-    release_later(destroy_stream, stream);
-    return stream;
-}
 
 /* Holds up a stream until the test opens it. It gives up after a while, so that a step that waits
  * for the stream fails the test and does not hang it. */
@@ -23,7 +10,7 @@ typedef struct gate {
     atomic_bool open, gave_up;
 } gate;
 
-static void CUDART_CB wait_at_gate(void *argument) {
+static void CUDA_CB wait_at_gate(void *argument) {
     gate *g = argument;
     for (int waited_ms = 0; !g->open && waited_ms < 20000; waited_ms++)
         (void)nanosleep(&(struct timespec){.tv_nsec = 1000000}, NULL);
@@ -32,14 +19,14 @@ static void CUDART_CB wait_at_gate(void *argument) {
 
 static int current_device(void) {
     int index = -1;
-    REQUIRE_CUDA(cudaGetDevice(&index));
+    REQUIRE_CUDA(cu.cuCtxGetDevice(&index));
     return index;
 }
 
 static void step_behind_slow_work(int index, api_level level) {
-    REQUIRE_CUDA(cudaSetDevice(index));
-    cudaStream_t stream = new_stream();
-    REQUIRE_CUDA(cudaSetDevice(0));
+    REQUIRE_CUDA(use_cuda_device(index));
+    CUstream stream = new_stream();
+    REQUIRE_CUDA(use_cuda_device(0));
     o8_device device = {.kind = O8_CUDA, .index = index};
     rig *r = rig_on(device, level);
     r->stream = stream;
@@ -51,11 +38,11 @@ static void step_behind_slow_work(int index, api_level level) {
     REQUIRE_ALL_NEAR(s->weight, 0, 0);
 
     gate *g = host_alloc(sizeof *g);
-    REQUIRE_CUDA(cudaSetDevice(index));
-    REQUIRE_CUDA(cudaLaunchHostFunc(stream, wait_at_gate, g));
-    REQUIRE_CUDA(cudaMemcpyAsync(s->grad.data, late_grad.data, array_bytes(late_grad),
-                                 cudaMemcpyDeviceToDevice, stream));
-    REQUIRE_CUDA(cudaSetDevice(0));
+    REQUIRE_CUDA(use_cuda_device(index));
+    REQUIRE_CUDA(cu.cuLaunchHostFunc(stream, wait_at_gate, g));
+    REQUIRE_CUDA(cu.cuMemcpyAsync(o8_cuda_address(s->grad.data), o8_cuda_address(late_grad.data),
+                                  array_bytes(late_grad), stream));
+    REQUIRE_CUDA(use_cuda_device(0));
     o8_status status = rig_launch(r);
     g->open = true;
     REQUIRE_OK(status);
@@ -81,32 +68,14 @@ END_TEST
 START_TEST(a_step_leaves_the_current_device_alone) { step_behind_slow_work(1, _i); }
 END_TEST
 
-static void begin_capture(cudaStream_t stream) {
-    REQUIRE_CUDA(cudaDeviceSynchronize());
-    REQUIRE_CUDA(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
-}
-
-/* Capture fails if anything allocates, waits or uses the default stream. */
-static cudaGraph_t end_capture(cudaStream_t stream, o8_status status) {
-    cudaGraph_t graph = NULL;
-    cudaError_t error = cudaStreamEndCapture(stream, &graph);
-    REQUIRE_OK(status);
-    REQUIRE_CUDA(error);
-    release_later(destroy_graph, graph);
-    return graph;
-}
-
-static cudaGraph_t capture_step(rig *r) {
+static CUgraph capture_step(rig *r) {
     rig_prepare(r);
     begin_capture(r->stream);
     return end_capture(r->stream, rig_launch(r));
 }
 
-static void replay(cudaGraph_t graph, cudaStream_t stream) {
-    cudaGraphExec_t executable = NULL;
-    REQUIRE_CUDA(cudaGraphInstantiate(&executable, graph, 0));
-    release_later(destroy_executable, executable);
-    REQUIRE_CUDA(cudaGraphLaunch(executable, stream));
+static void replay(CUgraph graph, CUstream stream) {
+    REQUIRE_CUDA(cu.cuGraphLaunch(instantiate(graph), stream));
 }
 
 static rig *full_featured(o8_device device, api_level level) {
@@ -134,7 +103,7 @@ START_TEST(a_captured_graph_follows_a_schedule) {
     direct->config.grad_scale_pointer = &direct_scale;
     direct->config.skip_pointer = &direct_skip;
     for (size_t k = 0; k < captured->count; k++) captured->slots[k]->options.lr_pointer = lr.data;
-    cudaGraph_t graph = capture_step(captured);
+    CUgraph graph = capture_step(captured);
     /* The graph may not depend on host memory that the caller is free to reuse. */
     if (_i == CORE) memset(captured->workspace.host.data, 0xff, captured->workspace.host.bytes);
 
@@ -164,7 +133,7 @@ START_TEST(conversions_stay_on_their_stream) {
     q.codes = device_alloc(test_device, FLAT_SIZE, 0);
     q.scales = device_alloc(test_device, o8_quantized_scale_bytes(&q), 0);
     uint64_t *rejected = device_alloc(test_device, sizeof *rejected, 0);
-    cudaStream_t stream = new_stream();
+    CUstream stream = new_stream();
     begin_capture(stream);
     o8_status status = o8_master_set(test_device, &s->param, values.data, stream);
     if (!status)
@@ -173,7 +142,7 @@ START_TEST(conversions_stay_on_their_stream) {
     if (!status) status = o8_master_get(test_device, &s->param, values.data, stream);
     if (!status) status = o8_quantize(test_device, values.data, O8_F32, &q, rejected, stream);
     if (!status) status = o8_dequantize(test_device, &q, s->grad.data, O8_BF16, stream);
-    cudaGraph_t graph = end_capture(stream, status);
+    CUgraph graph = end_capture(stream, status);
     array_fill(values, 3);
     replay(graph, stream);
     REQUIRE_ALL_NEAR(s->grad, 3, 0);
@@ -183,7 +152,8 @@ END_TEST
 /* Zeroes the sums, which turns clipping off only if it lands between measuring and deciding. */
 static int zero_the_sums(void *context, double *sums, size_t count, void *stream) {
     *(void **)context = stream;
-    return cudaMemsetAsync(sums, 0, count * sizeof *sums, stream) != cudaSuccess;
+    return cu.cuMemsetD8Async(o8_cuda_address(sums), 0, count * sizeof *sums, stream) !=
+           CUDA_SUCCESS;
 }
 
 START_TEST(all_reduce_runs_in_stream_order) {
@@ -201,21 +171,53 @@ START_TEST(all_reduce_runs_in_stream_order) {
 END_TEST
 
 static size_t launches_of_a_step(rig *r) {
-#ifdef O8_CUDA_EMULATED
-    rig_prepare(r);
-    o8_emulation_counters before = o8_emulation_read_counters();
-    REQUIRE_OK(rig_launch(r));
-    o8_emulation_counters after = o8_emulation_read_counters();
-    REQUIRE_TRUE(after.waits == before.waits && after.allocations == before.allocations);
-    return after.launches - before.launches;
-#else
     size_t nodes = 0;
-    cudaGraph_t graph = capture_step(r);
-    REQUIRE_CUDA(cudaGraphGetNodes(graph, NULL, &nodes));
+    CUgraph graph = capture_step(r);
+    REQUIRE_CUDA(cu.cuGraphGetNodes(graph, NULL, &nodes));
     replay(graph, r->stream);
     return nodes;
-#endif
 }
+
+/* A capture refuses these too, but a step might behave differently outside of one. */
+START_TEST(a_step_neither_waits_nor_allocates) {
+    rig *r = full_featured(test_device, _i);
+    rig_prepare(r);
+    o8_standin_counters before = standin->read_counters();
+    REQUIRE_OK(rig_launch(r));
+    o8_standin_counters after = standin->read_counters();
+    REQUIRE_TRUE(after.launches > before.launches);
+    REQUIRE_TRUE(after.waits == before.waits && after.allocations == before.allocations);
+}
+END_TEST
+
+START_TEST(conversions_allocate_nothing) {
+    const rig *r = full_featured(test_device, _i);
+    float *spare[O8_MAX_STATES], *all[O8_MAX_STATES];
+    for (int i = 0; i < O8_MAX_STATES; i++)
+        spare[i] = array_new(test_device, O8_F32, r->slots[0]->weight.size, 0).data;
+    uint64_t before = standin->read_counters().allocations;
+    for (size_t k = 0; k < r->count; k++) {
+        const o8_param *param = &r->params[k];
+        for (int i = 0; i < O8_MAX_STATES; i++) all[i] = i < param->state->count ? spare[i] : NULL;
+        REQUIRE_OK(o8_state_to_f32(test_device, param, all, NULL));
+        REQUIRE_OK(o8_state_from_f32(test_device, param, (const float *const *)all, 1, NULL));
+        REQUIRE_OK(o8_master_get(test_device, param, spare[0], NULL));
+        REQUIRE_OK(o8_master_set(test_device, param, spare[0], NULL));
+    }
+    REQUIRE_EQUAL(standin->read_counters().allocations, before);
+}
+END_TEST
+
+START_TEST(the_default_streams_serve_too) {
+    rig *r = rig_new(_i % LEVEL_COUNT);
+    r->stream = _i / LEVEL_COUNT ? CU_STREAM_PER_THREAD : CU_STREAM_LEGACY;
+    const slot *s = rig_add_flat(r, plain_adamw(), O8_F32);
+    rig_run(r, 1, 2);
+    o8_state_header header;
+    REQUIRE_OK(o8_state_read_header(test_device, &s->state, &header, r->stream));
+    REQUIRE_EQUAL(header.step, 2);
+}
+END_TEST
 
 START_TEST(lora_adapters_take_a_few_launches) {
     enum { RANK = 16, WIDTH = 4096, STEPS = 2 };
@@ -236,11 +238,8 @@ START_TEST(lora_adapters_take_a_few_launches) {
         REQUIRE_NEAR(array_at(r->slots[k]->weight, RANK * WIDTH - 1 - k), -7.441e-4, 1e-4);
 }
 END_TEST
-#endif
 
 SUITE(streams) {
-    (void)suite;
-#ifdef O8_HAVE_CUDA
     if (!testing_cuda()) return;
     add_test(suite, a_step_queues_behind_slow_work, LEVEL_COUNT, QUICK);
     if (o8_device_check((o8_device){.kind = O8_CUDA, .index = 1}, NULL) == O8_OK)
@@ -248,6 +247,8 @@ SUITE(streams) {
     add_test(suite, a_captured_graph_follows_a_schedule, LEVEL_COUNT, QUICK);
     add_test(suite, conversions_stay_on_their_stream, 1, QUICK);
     add_test(suite, all_reduce_runs_in_stream_order, LEVEL_COUNT, QUICK);
+    add_test(suite, the_default_streams_serve_too, 2 * LEVEL_COUNT, QUICK);
+    if (standin) add_test(suite, a_step_neither_waits_nor_allocates, LEVEL_COUNT, QUICK);
+    if (standin) add_test(suite, conversions_allocate_nothing, LEVEL_COUNT, QUICK);
     add_test(suite, lora_adapters_take_a_few_launches, 1, SLOW);
-#endif
 }

@@ -6,22 +6,22 @@ target_link_libraries(o8_checkpoint_support PUBLIC o8_test_support PkgConfig::O8
 target_sources(o8_tests PRIVATE test_golden.c test_load.c test_refusals.c)
 target_compile_definitions(o8_tests PRIVATE GOLDEN_FOLDER="${CMAKE_CURRENT_SOURCE_DIR}/golden")
 target_link_libraries(o8_tests PRIVATE o8_checkpoint_support)
-foreach(backend cpu cuda)
+foreach(backend IN LISTS backends)
   o8_add_suites(o8_tests ${backend} golden load refusals)
 endforeach()
 
-# --wrap reaches only what is linked statically. A real CUDA runtime's own calls must not fail.
+# --wrap reaches only what is linked statically. Only the stand-in driver can be made to fail.
 get_target_property(library_type optim8 TYPE)
 if(library_type STREQUAL "STATIC_LIBRARY" AND NOT CMAKE_CROSSCOMPILING)
-  add_executable(o8_fault_tests faults.c test_files.c test_memory.c)
+  add_executable(o8_fault_tests ../main.c faults.c test_files.c test_memory.c)
   target_link_libraries(o8_fault_tests PRIVATE o8_checkpoint_support o8_test_support)
   foreach(call malloc calloc realloc strdup posix_memalign free
                pread pwrite fsync linkat renameat openat)
     target_link_options(o8_fault_tests PRIVATE LINKER:--wrap=${call})
   endforeach()
   o8_add_suites(o8_fault_tests cpu files memory)
-  if(O8_CUDA STREQUAL "EMULATED")
-    o8_add_suites(o8_fault_tests cuda files memory)
+  if(O8_BUILD_STANDIN)
+    o8_add_suites(o8_fault_tests standin files memory)
   endif()
 
   add_test(NAME make_locale COMMAND localedef -i ps_AF -f UTF-8 ${CMAKE_CURRENT_BINARY_DIR}/ps_AF)

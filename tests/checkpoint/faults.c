@@ -1,5 +1,7 @@
 #include "faults.h"
 
+#include "../support/memory.h"
+
 #include <errno.h>
 #include <fcntl.h>
 #include <jansson.h>
@@ -22,7 +24,26 @@ static struct {
 
 static atomic_long blocks, bytes_in_use, peak_bytes;
 
+static bool fails(fault_kind kind) {
+    static const int errors[] = {[ALLOCATION] = ENOMEM, [READING] = EIO, [WRITING] = ENOSPC};
+    if (kind != armed.kind) return false;
+    long call = armed.calls++;
+    if (call < armed.first || (call > armed.first && !armed.lasting)) return false;
+    errno = errors[kind];
+    return true;
+}
+
+#ifdef O8_HAVE_CUDA
+static CUresult fail_device_allocation(const char *function) {
+    bool allocates = strstr(function, "cuMemAlloc");
+    return allocates && fails(ALLOCATION) ? CUDA_ERROR_OUT_OF_MEMORY : CUDA_SUCCESS;
+}
+#endif
+
 void arm_fault(fault_kind kind, long first, bool lasting) {
+#ifdef O8_HAVE_CUDA
+    if (standin) standin->intercept(fail_device_allocation);
+#endif
     armed.first = first;
     armed.lasting = lasting;
     armed.calls = 0;
@@ -34,17 +55,12 @@ bool disarm_fault(void) {
     return armed.calls > armed.first;
 }
 
-static bool fails(fault_kind kind) {
-    static const int errors[] = {[ALLOCATION] = ENOMEM, [READING] = EIO, [WRITING] = ENOSPC};
-    if (kind != armed.kind) return false;
-    long call = armed.calls++;
-    if (call < armed.first || (call > armed.first && !armed.lasting)) return false;
-    errno = errors[kind];
-    return true;
-}
-
 heap_use take_heap_use(void) {
-    return (heap_use){blocks, bytes_in_use, atomic_exchange(&peak_bytes, bytes_in_use)};
+    heap_use use = {blocks, bytes_in_use, atomic_exchange(&peak_bytes, bytes_in_use)};
+#ifdef O8_HAVE_CUDA
+    if (standin) use.blocks += (long)standin->read_counters().live_allocations;
+#endif
+    return use;
 }
 
 static void *tally(void *block, long sign) {

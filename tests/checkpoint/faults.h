@@ -6,7 +6,7 @@
 #include <stddef.h>
 
 typedef enum fault_kind {
-    ALLOCATION, /* Jansson's too, and the emulated device's */
+    ALLOCATION, /* Jansson's too, and the stand-in driver's */
     READING,
     WRITING, /* with flushing, linking and renaming */
     FAULT_KINDS

@@ -353,32 +353,21 @@ END_TEST
 /* The save and the load are queued behind replays that nothing else waits for. */
 START_TEST(a_graph_survives_a_rollback) {
     rig *r = small_rig(2);
-    cudaStream_t stream = NULL;
-    cudaGraph_t graph = NULL;
-    cudaGraphExec_t step = NULL;
     const char *path = path_in(new_folder(), "rollback");
-    const snapshot *expected = NULL;
-    REQUIRE_CUDA(cudaDeviceSynchronize());
-    REQUIRE_CUDA(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
-    r->stream = stream;
-    REQUIRE_CUDA(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
-    REQUIRE_OK(rig_launch(r));
-    REQUIRE_CUDA(cudaStreamEndCapture(stream, &graph));
-    REQUIRE_CUDA(cudaGraphInstantiate(&step, graph, 0));
+    CUstream stream = r->stream = new_stream();
+    begin_capture(stream);
+    CUgraphExec step = instantiate(end_capture(stream, rig_launch(r)));
 
-    REQUIRE_CUDA(cudaGraphLaunch(step, stream));
+    REQUIRE_CUDA(cu.cuGraphLaunch(step, stream));
     REQUIRE_OK(o8_optimizer_save(r->handle, path, stream));
     const snapshot *weights = take_snapshot(r, WEIGHTS);
-    REQUIRE_CUDA(cudaGraphLaunch(step, stream));
-    expected = take_snapshot(r, EVERYTHING);
-    REQUIRE_CUDA(cudaGraphLaunch(step, stream));
+    REQUIRE_CUDA(cu.cuGraphLaunch(step, stream));
+    const snapshot *expected = take_snapshot(r, EVERYTHING);
+    REQUIRE_CUDA(cu.cuGraphLaunch(step, stream));
     REQUIRE_OK(o8_optimizer_load(r->handle, path, NULL, NULL));
     restore_snapshot(r, weights);
-    REQUIRE_CUDA(cudaGraphLaunch(step, stream));
+    REQUIRE_CUDA(cu.cuGraphLaunch(step, stream));
     REQUIRE_MATCHES(r, expected);
-    REQUIRE_CUDA(cudaGraphExecDestroy(step));
-    REQUIRE_CUDA(cudaGraphDestroy(graph));
-    REQUIRE_CUDA(cudaStreamDestroy(stream));
 }
 END_TEST
 #endif

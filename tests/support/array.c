@@ -71,6 +71,12 @@ array array_new(o8_device device, o8_dtype dtype, int64_t size, int offset) {
     return a;
 }
 
+array array_unwritten(o8_device device, o8_dtype dtype, int64_t size, int offset) {
+    array a = {device, dtype, size, NULL};
+    a.data = device_alloc_unwritten(device, array_bytes(a), (size_t)offset * dtype_bytes(dtype));
+    return a;
+}
+
 array scalar_new(double value) {
     array a = array_new(test_device, O8_F32, 1, 0);
     array_fill(a, value);

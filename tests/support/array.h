@@ -22,6 +22,9 @@ double round_to(o8_dtype dtype, double value);
 /* Zeros, starting `offset` elements past an aligned address. */
 array array_new(o8_device device, o8_dtype dtype, int64_t size, int offset);
 
+/* The same for an output: see device_alloc_unwritten(). */
+array array_unwritten(o8_device device, o8_dtype dtype, int64_t size, int offset);
+
 /* One fp32 value on the device under test. */
 array scalar_new(double value);
 

@@ -20,11 +20,17 @@ static bool under_check;
 
 bool testing_cuda(void) { return test_device.kind == O8_CUDA; }
 
-bool testing_emulation(void) {
-#ifdef O8_CUDA_EMULATED
-    return testing_cuda();
+bool testing_standin(void) {
+#ifdef O8_HAVE_CUDA
+    return standin != NULL;
 #else
     return false;
+#endif
+}
+
+static void require_no_device_leak(void) {
+#ifdef O8_HAVE_CUDA
+    if (standin) REQUIRE_EQUAL(standin->read_counters().live_allocations, 0);
 #endif
 }
 
@@ -37,12 +43,13 @@ static void begin_test(void) {
 static void end_test(void) {
     require_intact_guards();
     release_all();
+    require_no_device_leak();
 }
 
 void add_test(Suite *suite, const TTest *test, int rows, test_cost cost) {
-    if (cost == LONG && testing_emulation()) return;
+    if (cost == LONG && testing_cuda() && !getenv("O8_TEST_LONG")) return;
     TCase *test_case = tcase_create(test->name);
-    if (cost != QUICK) tcase_set_tags(test_case, "slow");
+    if (cost != QUICK) tcase_set_tags(test_case, cost == SANITIZED ? "sanitizer" : "slow");
     tcase_add_checked_fixture(test_case, begin_test, end_test);
     tcase_add_loop_test(test_case, test, 0, rows);
     suite_add_tcase(suite, test_case);

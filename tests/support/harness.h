@@ -13,12 +13,13 @@ extern o8_device test_device;
 extern const o8_device cpu_device;
 
 bool testing_cuda(void);
-bool testing_emulation(void);
+bool testing_standin(void);
 
 typedef enum test_cost {
     QUICK,
-    SLOW, /* tagged "slow", for CK_EXCLUDE_TAGS */
-    LONG  /* as SLOW, and left out under emulation, where equal bits with the CPU stand in for it */
+    SANITIZED, /* as QUICK, and tagged "sanitizer": few launches, for compute-sanitizer */
+    SLOW,      /* tagged "slow", for CK_EXCLUDE_TAGS */
+    LONG       /* as SLOW. On CUDA it needs O8_TEST_LONG, since equal bits stand in for it. */
 } test_cost;
 
 /* Runs `test` with _i from 0 to rows - 1. */

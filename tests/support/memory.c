@@ -51,60 +51,75 @@ void *host_alloc(size_t bytes) {
     return memory;
 }
 
+static bool is_exact(o8_device device) { return device.kind == O8_CUDA && getenv("O8_TEST_EXACT"); }
+
 #ifdef O8_HAVE_CUDA
-void require_cuda(const char *file, int line, cudaError_t error) {
-    if (error != cudaSuccess) fail_at(file, line, "CUDA: %s", cudaGetErrorString(error));
+/* Waits for the current device and for this one, which it makes current until leave(). */
+static void enter(o8_device device) {
+    REQUIRE_CUDA(cu.cuCtxSynchronize());
+    REQUIRE_CUDA(cu.cuCtxPushCurrent(current_context()));
+    REQUIRE_CUDA(use_cuda_device(device.index));
+    REQUIRE_CUDA(cu.cuCtxSynchronize());
 }
 
-/* Waits for a device and makes it current. Returns the one that was. */
-static int switch_to(int index) {
-    int previous = 0;
-    REQUIRE_CUDA(cudaGetDevice(&previous));
-    REQUIRE_CUDA(cudaDeviceSynchronize());
-    REQUIRE_CUDA(cudaSetDevice(index));
-    REQUIRE_CUDA(cudaDeviceSynchronize());
-    return previous;
+static void leave(void) {
+    CUcontext left = NULL;
+    REQUIRE_CUDA(cu.cuCtxSynchronize());
+    REQUIRE_CUDA(cu.cuCtxPopCurrent(&left));
 }
 
-static void free_cuda(void *memory) { (void)cudaFree(memory); }
+static void free_cuda(void *memory) {
+    (void)cu.cuCtxSynchronize();
+    (void)cu.cuMemFree(o8_cuda_address(memory));
+}
 #endif
 
 static void *allocate(o8_device device, size_t bytes) {
     if (device.kind == O8_CPU) return host_alloc(bytes);
     void *memory = NULL;
 #ifdef O8_HAVE_CUDA
-    int previous = switch_to(device.index);
-    REQUIRE_CUDA(cudaMalloc(&memory, bytes));
-    release_later(free_cuda, memory);
-    REQUIRE_CUDA(cudaMemset(memory, 0, bytes));
-    switch_to(previous);
+    CUdeviceptr address = 0;
+    enter(device);
+    REQUIRE_CUDA(cu.cuMemAlloc(&address, bytes ? bytes : 1));
+    release_later(free_cuda, memory = o8_cuda_pointer(address));
+    leave();
 #endif
     REQUIRE(memory, "this build has no CUDA");
     return memory;
 }
 
-static void copy(o8_device device, void *to, const void *from, size_t bytes, bool to_device) {
+static void fill(o8_device device, void *to, unsigned char value, size_t bytes) {
+    if (bytes == 0) return;
+    if (device.kind == O8_CPU) {
+        if (value) memset(to, value, bytes); /* host_alloc() has zeroed it, and touched no page */
+        return;
+    }
+#ifdef O8_HAVE_CUDA
+    enter(device);
+    REQUIRE_CUDA(cu.cuMemsetD8Async(o8_cuda_address(to), value, bytes, NULL));
+    leave();
+#endif
+}
+
+static void copy(o8_device device, void *to, const void *from, size_t bytes) {
     if (bytes == 0) return;
     if (device.kind == O8_CPU) {
         memcpy(to, from, bytes);
         return;
     }
 #ifdef O8_HAVE_CUDA
-    int previous = switch_to(device.index);
-    REQUIRE_CUDA(
-        cudaMemcpy(to, from, bytes, to_device ? cudaMemcpyHostToDevice : cudaMemcpyDeviceToHost));
-    switch_to(previous);
-#else
-    (void)to_device;
+    enter(device);
+    REQUIRE_CUDA(cu.cuMemcpyAsync(o8_cuda_address(to), o8_cuda_address(from), bytes, NULL));
+    leave();
 #endif
 }
 
 void device_write(o8_device device, void *to, const void *from, size_t bytes) {
-    copy(device, to, from, bytes, true);
+    copy(device, to, from, bytes);
 }
 
 void device_read(o8_device device, void *to, const void *from, size_t bytes) {
-    copy(device, to, from, bytes, false);
+    copy(device, to, from, bytes);
 }
 
 void *device_fetch(o8_device device, const void *from, size_t bytes) {
@@ -115,8 +130,9 @@ void *device_fetch(o8_device device, const void *from, size_t bytes) {
 
 static void poison_guards(const allocation *a, bool poisoned) {
     for (int side = 0; side < 2; side++) {
-#ifdef O8_CUDA_EMULATED
-        if (a->device.kind == O8_CUDA && poisoned) o8_emulation_guard(a->guards[side], GUARD_BYTES);
+#ifdef O8_HAVE_CUDA
+        if (a->device.kind == O8_CUDA && poisoned && standin)
+            standin->guard(o8_cuda_address(a->guards[side]), GUARD_BYTES);
 #endif
         if (a->device.kind == O8_CUDA) continue;
         if (poisoned) ASAN_POISON_MEMORY_REGION(a->guards[side], GUARD_BYTES);
@@ -126,16 +142,27 @@ static void poison_guards(const allocation *a, bool poisoned) {
 
 static void drop_guards(void *object) { poison_guards(object, false); }
 
-void *device_alloc(o8_device device, size_t bytes, size_t offset) {
+static void *place(o8_device device, size_t bytes, size_t offset) {
+    if (is_exact(device)) return (char *)allocate(device, offset + bytes) + offset;
     unsigned char *base = allocate(device, ALIGNMENT + offset + bytes + 2 * (size_t)GUARD_BYTES);
     unsigned char *data = base + (-(uintptr_t)base % ALIGNMENT) + GUARD_BYTES + offset;
     allocation *a = host_alloc(sizeof *a);
     *a = (allocation){device, {data - GUARD_BYTES, data + bytes}, bytes};
-    unsigned char guard[GUARD_BYTES];
-    memset(guard, GUARD_VALUE, sizeof guard);
-    for (int side = 0; side < 2; side++) device_write(device, a->guards[side], guard, sizeof guard);
+    for (int side = 0; side < 2; side++) fill(device, a->guards[side], GUARD_VALUE, GUARD_BYTES);
     poison_guards(a, true);
     release_later(drop_guards, a);
+    return data;
+}
+
+void *device_alloc(o8_device device, size_t bytes, size_t offset) {
+    void *data = place(device, bytes, offset);
+    fill(device, data, 0, bytes);
+    return data;
+}
+
+void *device_alloc_unwritten(o8_device device, size_t bytes, size_t offset) {
+    void *data = place(device, bytes, offset);
+    if (!is_exact(device)) fill(device, data, 0xff, bytes);
     return data;
 }
 

@@ -5,19 +5,19 @@
 #include <optim8/optim8.h>
 
 #ifdef O8_HAVE_CUDA
-#include <cuda_runtime_api.h>
-#ifdef O8_CUDA_EMULATED
-#include <emulation.h>
-#endif
-#define REQUIRE_CUDA(call) require_cuda(__FILE__, __LINE__, call)
-void require_cuda(const char *file, int line, cudaError_t error);
+#include "driver.h"
 #endif
 
 /* Zeroed. */
 void *host_alloc(size_t bytes);
 
-/* Zeroed, between guard bytes, and `offset` bytes past a 64-byte boundary. */
+/* Zeroed, between guard bytes, and `offset` bytes past a 64-byte boundary. With O8_TEST_EXACT, CUDA
+ * memory has no guards and ends with its allocation, so that compute-sanitizer sees any overrun. */
 void *device_alloc(o8_device device, size_t bytes, size_t offset);
+
+/* The same for workspaces and outputs, whose contents must not matter. They are all ones, or with
+ * O8_TEST_EXACT on CUDA left unwritten, so that reading them is noticed. */
+void *device_alloc_unwritten(o8_device device, size_t bytes, size_t offset);
 
 /* These wait for all of the device's streams, before and after. */
 void device_write(o8_device device, void *to, const void *from, size_t bytes);

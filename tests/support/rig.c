@@ -83,11 +83,7 @@ slot *rig_add_flat(rig *r, o8_options options, o8_dtype dtype) {
 }
 
 static void grow_scratch(o8_device device, o8_buffer *buffer, size_t old_bytes) {
-    if (buffer->bytes == old_bytes) return;
-    give_memory(device, buffer, 8);
-    /* The contents must not matter. */
-    device_write(device, buffer->data, memset(host_alloc(buffer->bytes), 0xff, buffer->bytes),
-                 buffer->bytes);
+    if (buffer->bytes != old_bytes) buffer->data = device_alloc_unwritten(device, buffer->bytes, 8);
 }
 
 void rig_prepare(rig *r) {
@@ -188,7 +184,7 @@ o8_state_header slot_header(const slot *s) {
 array slot_state(const slot *s, const char *name) {
     for (int i = 0; i < s->state.count; i++) {
         if (strcmp(s->state.names[i], name) != 0) continue;
-        array decoded = array_new(s->weight.device, O8_F32, s->weight.size, 1);
+        array decoded = array_unwritten(s->weight.device, O8_F32, s->weight.size, 1);
         float *values[O8_MAX_STATES] = {NULL};
         values[i] = decoded.data;
         REQUIRE_OK(o8_state_to_f32(decoded.device, &s->param, values, NULL));
@@ -199,7 +195,7 @@ array slot_state(const slot *s, const char *name) {
 
 array slot_master(const slot *s) {
     if (s->tensor.dtype == O8_F64) return s->weight;
-    array master = array_new(s->weight.device, O8_F32, s->weight.size, 1);
+    array master = array_unwritten(s->weight.device, O8_F32, s->weight.size, 1);
     REQUIRE_OK(o8_master_get(master.device, &s->param, master.data, NULL));
     return master;
 }

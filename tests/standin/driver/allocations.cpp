@@ -1,0 +1,138 @@
+// Allocating, copying and filling memory, and what is known of a pointer.
+#include "driver/streams.hpp"
+
+#include <cstring>
+
+using namespace standin;
+
+namespace {
+
+constexpr uint64_t largest_allocation = 16ULL << 30;
+
+CUdeviceptr allocate(Region::Kind kind, size_t bytes) {
+    driver().counters.allocations++;
+    Context &context = current_context();
+    refuse_during_capture();
+    require(bytes > 0);
+    require(bytes <= largest_allocation, CUDA_ERROR_OUT_OF_MEMORY);
+    Region &region = driver().memory.allocate(kind, bytes, &context);
+    region.is_callers = true;
+    return region.base;
+}
+
+// CUDA may wait for the device here, and does not promise to, so work that is queued will fault.
+void release(CUdeviceptr address, bool pinned) {
+    current_context();
+    const Region *region = driver().memory.find(address);
+    require(region && region->base == address && region->is_callers &&
+            (region->kind == Region::pinned) == pinned);
+    refuse_during_capture();
+    driver().counters.waits++;
+    driver().memory.release(*region);
+}
+
+// One end of a copy. Pageable memory has no region.
+struct Place {
+    Place(CUdeviceptr start, size_t bytes) : address(start), region(driver().memory.find(start)) {
+        if (region ? !region->holds(start, bytes)
+                   : !start || driver().memory.is_device_address(start))
+            fail(CUDA_ERROR_INVALID_VALUE, bytes,
+                 " bytes are out of bounds: ", driver().memory.describe(start));
+    }
+    void *bytes() const { return region ? region->at(address) : o8_cuda_pointer(address); }
+
+    CUdeviceptr address;
+    Region *region;
+};
+
+// What was never written stays so.
+void copy(CUdeviceptr to, CUdeviceptr from, size_t bytes) {
+    const Place target(to, bytes), source(from, bytes);
+    std::memmove(target.bytes(), source.bytes(), bytes);
+    const bool is_whole = !source.region || source.region->is_written(from, bytes);
+    Region::unwritten_reads += !is_whole;
+    if (!target.region || target.region->is_on_host()) return;
+    if (is_whole) return target.region->set_written(to, bytes, true);
+    for (size_t i = 0; i < bytes; i++)
+        target.region->set_written(to + i, 1, source.region->is_written(from + i, 1));
+}
+
+void queue_copy(CUdeviceptr to, CUdeviceptr from, size_t bytes, Stream &stream) {
+    if (bytes == 0) return;
+    const Place target(to, bytes), source(from, bytes);
+    // A copy to pageable memory blocks in practice. CUDA does not promise it, so it stays queued.
+    if (!target.region) driver().counters.waits++;
+    // CUDA reads pageable memory during the call, but a graph keeps only its address.
+    if (source.region || stream.capture) return submit(stream, [=] { copy(to, from, bytes); });
+    const auto *first = static_cast<const char *>(source.bytes());
+    submit(stream, [to, staged = std::vector(first, first + bytes)] {
+        copy(to, o8_cuda_address(staged.data()), staged.size());
+    });
+}
+
+void answer(CUpointer_attribute attribute, const Region *region, void *data) {
+    constexpr int no_device = -2;
+    switch (attribute) {
+    case CU_POINTER_ATTRIBUTE_MEMORY_TYPE:
+        *static_cast<unsigned *>(data) = !region                          ? 0
+                                         : region->kind == Region::pinned ? CU_MEMORYTYPE_HOST
+                                                                          : CU_MEMORYTYPE_DEVICE;
+        return;
+    case CU_POINTER_ATTRIBUTE_IS_MANAGED:
+        *static_cast<unsigned *>(data) = region && region->kind == Region::managed;
+        return;
+    case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL:
+        *static_cast<int *>(data) =
+            region ? static_cast<const Context *>(region->owner)->device : no_device;
+        return;
+    case CU_POINTER_ATTRIBUTE_CONTEXT:
+        *static_cast<const void **>(data) = region ? region->owner : nullptr;
+        return;
+    default: fail(CUDA_ERROR_NOT_SUPPORTED, "pointer attribute ", attribute, " is not implemented");
+    }
+}
+
+} // namespace
+
+CUresult cuMemAlloc(CUdeviceptr *dptr, size_t bytesize) {
+    return DRIVER_CALL(require(dptr), *dptr = allocate(Region::device, bytesize));
+}
+
+CUresult cuMemAllocManaged(CUdeviceptr *dptr, size_t bytesize, unsigned flags) {
+    return DRIVER_CALL(require(dptr && flags == CU_MEM_ATTACH_GLOBAL),
+                       *dptr = allocate(Region::managed, bytesize));
+}
+
+CUresult cuMemAllocHost(void **pp, size_t bytesize) {
+    return DRIVER_CALL(require(pp), *pp = o8_cuda_pointer(allocate(Region::pinned, bytesize)));
+}
+
+CUresult cuMemFree(CUdeviceptr dptr) { return DRIVER_CALL(release(dptr, false)); }
+CUresult cuMemFreeHost(void *p) { return DRIVER_CALL(release(o8_cuda_address(p), true)); }
+
+CUresult cuMemcpyAsync(CUdeviceptr dst, CUdeviceptr src, size_t ByteCount, CUstream hStream) {
+    return DRIVER_CALL(current_context(), queue_copy(dst, src, ByteCount, find_stream(hStream)));
+}
+
+CUresult cuMemsetD8Async(CUdeviceptr dstDevice, unsigned char uc, size_t N, CUstream hStream) {
+    return DRIVER_CALL({
+        current_context();
+        Stream &stream = find_stream(hStream);
+        if (N == 0) return;
+        require(Place(dstDevice, N).region);
+        submit(stream, [=] {
+            const Place target(dstDevice, N);
+            std::memset(target.bytes(), uc, N);
+            target.region->set_written(dstDevice, N, true);
+        });
+    });
+}
+
+CUresult cuPointerGetAttributes(unsigned numAttributes, CUpointer_attribute *attributes,
+                                void **data, CUdeviceptr ptr) {
+    return DRIVER_CALL({
+        require(attributes && data);
+        for (unsigned i = 0; i < numAttributes; i++)
+            answer(attributes[i], driver().memory.find(ptr), data[i]);
+    });
+}

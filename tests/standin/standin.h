@@ -1,0 +1,43 @@
+/* What the stand-in driver can do for a test and NVIDIA's cannot. It exports one such table, under
+ * the name O8_STANDIN_SYMBOL.
+ *
+ * It also reads these from the environment, once:
+ *   O8_STANDIN_ARCH     the devices' compute capability (90)
+ *   O8_STANDIN_DEVICES  how many there are (2)
+ *   O8_STANDIN_VERSION  the CUDA version that it reports (that of cuda.h) */
+#ifndef O8_STANDIN_H
+#define O8_STANDIN_H
+
+#include <cuda.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#define O8_STANDIN_SYMBOL "o8_standin"
+
+/* Totals over all threads since the process began. */
+typedef struct o8_standin_counters {
+    uint64_t launches;         /* kernels queued or captured; a graph's replay adds none */
+    uint64_t allocations;      /* calls that allocate memory */
+    uint64_t live_allocations; /* that have not been freed */
+    uint64_t waits;            /* calls that would block the host until the device caught up */
+    uint64_t unwritten_reads;  /* by copies, or of padding; other reads of such bytes are faults */
+} o8_standin_counters;
+
+typedef struct o8_standin_controls {
+    o8_standin_counters (*read_counters)(void);
+
+    /* Puts part of an allocation out of bounds for kernels. Copies can still reach it. */
+    void (*guard)(CUdeviceptr begin, size_t bytes);
+
+    /* Has each driver call ask `hook` first, and fail with its answer if that is not CUDA_SUCCESS.
+     * A wait that fails has still waited. `function` is the symbol's name. NULL removes the hook.
+     */
+    void (*intercept)(CUresult (*hook)(const char *function));
+
+    /* Lists the loaded libraries' kernels that have not been launched since the count began, and
+     * then gives NULL. */
+    const char *(*idle_kernel)(size_t index);
+    void (*restart_kernel_count)(void);
+} o8_standin_controls;
+
+#endif
