@@ -18,7 +18,11 @@ target_link_libraries(o8_bench_checkpoint PRIVATE o8_bench_common OpenMP::OpenMP
 
 if(O8_BUILD_TESTS)
   add_test(NAME bench_checkpoint COMMAND o8_bench_checkpoint --megabytes 16 --threads 1)
-  add_test(NAME bench_report COMMAND ${CMAKE_COMMAND} -DBENCH=$<TARGET_FILE:o8_bench>
-                                     -P ${CMAKE_CURRENT_SOURCE_DIR}/check_report.cmake)
+  set(check_report -DBENCH=$<TARGET_FILE:o8_bench> -P ${CMAKE_CURRENT_SOURCE_DIR}/check_report.cmake)
+  add_test(NAME bench_report COMMAND ${CMAKE_COMMAND} -DDEVICE=cpu ${check_report})
   set_tests_properties(bench_report PROPERTIES LABELS examples ENVIRONMENT OMP_WAIT_POLICY=passive)
+  if(O8_BUILD_STANDIN)
+    add_test(NAME standin.bench COMMAND ${CMAKE_COMMAND} -DDEVICE=cuda ${check_report})
+    o8_run_on_standin(standin.bench)
+  endif()
 endif()

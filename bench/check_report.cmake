@@ -1,9 +1,15 @@
-# cmake -DBENCH=<o8_bench> -P check_report.cmake
+# cmake -DBENCH=<o8_bench> -DDEVICE=<cpu or cuda> -P check_report.cmake
 # Runs every case at a tiny size and checks the report's contents, never its times.
 cmake_minimum_required(VERSION 3.22)
 
-execute_process(COMMAND ${BENCH} --size 16K --tensors 2 --repeats 2 --json
+execute_process(COMMAND ${BENCH} --device ${DEVICE} --size 16K --tensors 2 --repeats 2 --json
                 OUTPUT_VARIABLE report COMMAND_ERROR_IS_FATAL ANY)
+string(JSON back_end GET "${report}" back_end)
+string(JSON floor GET "${report}" floor)
+if(DEVICE STREQUAL "cuda" AND NOT "${back_end}, ${floor}" STREQUAL "cuda, device copy")
+  message(SEND_ERROR "--device cuda timed ${back_end} beside a ${floor}")
+endif()
+
 string(JSON cases GET "${report}" cases)
 string(JSON count LENGTH "${cases}")
 math(EXPR last "${count} - 1")

@@ -84,12 +84,14 @@ function(o8_embed_kernels target)
       set(fatbin ${arg_PREBUILT}/${name}.fatbin)
     else()
       set(fatbin ${folder}/${name}.fatbin)
-      # The options come after the user's flags, since they keep the bits equal to the CPU's.
+      # The options come after the user's flags, since they keep the bits equal to the CPU's. The
+      # depfile's target is relative because nvcc would not escape a space in it.
       add_custom_command(OUTPUT ${fatbin}
         COMMAND ${CMAKE_CUDA_COMPILER_LAUNCHER} ${O8_NVCC} ${host_flags} --options-file ${options}
                 ${architecture_flags} --threads=0 $<$<BOOL:${O8_WERROR}>:--Werror=all-warnings>
                 -I${optim8_SOURCE_DIR} -I${optim8_SOURCE_DIR}/include
-                -MD -MF ${fatbin}.d -fatbin ${source} -o ${fatbin}
+                -MD -MF ${fatbin}.d -MT ${target}_fatbins/${name}.fatbin
+                -fatbin ${source} -o ${fatbin}
         DEPENDS ${source} ${options} ${O8_NVCC}
         DEPFILE ${fatbin}.d
         COMMENT "Compiling the kernels of ${name}.cu"

@@ -104,9 +104,12 @@ check_no_gpu() {
         refuses 'needs an NVIDIA GPU' env -u CUDAARCHS "$root/scripts/demo" --device cuda
 }
 
-# same_on_cuda OPTION...: leaves the CUDA run's report in ./report.
+# same_on_cuda OPTION...: leaves the CUDA run's report in ./report, or skips without a GPU.
 same_on_cuda() {
-    "$demo" --text "$root/LICENSE" --device cuda "$@" | tee report
+    if ! "$demo" --text "$root/LICENSE" --device cuda "$@" 2>&1 | tee report; then
+        ! grep -q 'CUDA.* is unavailable: ' report || exit 77
+        fail "the run on CUDA failed"
+    fi
     ! grep -q '^Optimizer: on the CPU' report || fail "--device cuda ran on the CPU"
     grep -q '^final bits: 0x' report || fail "there are no final bits"
     diff <(outcome --text "$root/LICENSE" "$@") <(without_circumstances <report) ||
