@@ -116,13 +116,13 @@ same_on_cuda() {
         fail "CUDA (>) differs from the CPU (<) with $*"
 }
 
-check_cuda_f32() { same_on_cuda --steps 6 --max-grad-norm 0.1; }
+check_cuda_f32() { same_on_cuda --steps 20 --max-grad-norm 0.1; }
 
-check_cuda_bf16() { same_on_cuda --steps 6 --dtype bf16 --percentile-clipping 5; }
+check_cuda_bf16() { same_on_cuda --steps 20 --dtype bf16 --percentile-clipping 5; }
 
 check_cuda_f16() {
-    same_on_cuda --steps 6 --dtype f16 --max-grad-norm 0.1 --lr 0.02
-    expect 'skipped steps' 'a > 0 && a < 5'
+    same_on_cuda --steps 20 --dtype f16 --max-grad-norm 0.1 --lr 0.02
+    expect 'skipped steps' 'a > 0 && a < 15'
 }
 
 "check_$2"
