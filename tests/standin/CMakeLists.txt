@@ -22,3 +22,5 @@ target_link_options(o8_standin PRIVATE LINKER:--version-script=${CMAKE_CURRENT_S
 target_compile_options(o8_standin PRIVATE -O3 -march=native -fno-sanitize=all -fno-fast-math
                        -ffp-contract=off -fno-math-errno -fno-trapping-math -fno-strict-aliasing
                        -fno-semantic-interposition)
+
+add_subdirectory(selftest)

@@ -5,9 +5,9 @@
 namespace standin {
 
 uint32_t History::tick() {
-    if (now_ > UINT32_MAX - 4 * lane_bits)
+    if (now_ > UINT32_MAX - 4 * period)
         fail(CUDA_ERROR_LAUNCH_TIMEOUT, "the launch is too long to check for races");
-    return now_ += lane_bits + 1;
+    return now_ += period;
 }
 
 void History::begin_launch() { launch_ = tick(); }

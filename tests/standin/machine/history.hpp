@@ -39,17 +39,24 @@ class History {
     void pass_warp_barrier() { reads_done_ = writes_done_ = tick(); }
 
     // Records an access to `bytes` bytes of a granule, from its byte `first`.
-    void record(Stamps &stamps, unsigned first, unsigned bytes, Use use, unsigned lane) {
+    [[gnu::always_inline]] void record(Stamps &stamps, unsigned first, unsigned bytes, Use use, unsigned lane) {
         if (stamps.write != is_split) {
             if (bytes == granule) return record(stamps, use, lane);
             split(stamps);
         }
         Stamps *each = splits_[stamps.read].bytes.data() + first;
-        for (unsigned i = 0; i < bytes; i++) record(each[i], use, lane);
+        const Stamps before = each[0]; // usually the other bytes' too
+        record(each[0], use, lane);
+        for (unsigned i = 1; i < bytes; i++) {
+            if (each[i].write == before.write && each[i].read == before.read)
+                each[i] = each[0];
+            else
+                record(each[i], use, lane);
+        }
     }
 
   private:
-    static constexpr uint32_t lane_bits = 63, by_atomics = 33, is_split = UINT32_MAX;
+    static constexpr uint32_t lane_bits = 63, by_atomic = 64, period = 128, is_split = UINT32_MAX;
 
     struct Split {
         Stamps *whole;
@@ -66,20 +73,24 @@ class History {
         return stamp < done || (stamp & lane_bits) == lane;
     }
 
-    void record(Stamps &stamps, Use use, unsigned lane) const {
+    // Reads and atomics need no order among themselves. One stamp then has to stand for both.
+    void merge(uint32_t &stamp, bool follows, unsigned lane, uint32_t flag) const {
+        if (follows || stamp >= warp_) stamp = now_ + flag + (follows ? lane : several_lanes);
+    }
+
+    [[gnu::always_inline]] void record(Stamps &stamps, Use use, unsigned lane) const {
         const bool follows_write = precedes(stamps.write, lane, writes_done_);
         const bool follows_read = precedes(stamps.read, lane, reads_done_);
-        if (!follows_write && !(use == Use::atomic && (stamps.write & lane_bits) == by_atomics))
+        if (!follows_write && !(use == Use::atomic && stamps.write & by_atomic))
             report(stamps.write, "wrote");
         if (use == Use::read) {
-            if (follows_read || stamps.read >= warp_)
-                stamps.read = now_ + (follows_read ? lane : several_lanes);
+            merge(stamps.read, follows_read, lane, 0);
         } else if (use == Use::read_noncoherent) {
             if (stamps.write >= launch_) report(launch_, "wrote");
             stamps.read = launch_; // before the first block, so that nothing ever follows it
         } else {
             if (!follows_read) report(stamps.read, "read");
-            if (follows_write) stamps.write = now_ + (use == Use::atomic ? by_atomics : lane);
+            merge(stamps.write, follows_write, lane, use == Use::atomic ? by_atomic : 0);
         }
     }
 

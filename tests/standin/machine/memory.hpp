@@ -37,7 +37,7 @@ class Region {
 
     // A kernel's access, which is aligned and in bounds.
     template <unsigned bytes>
-    uint8_t *access(uint64_t address, Use use, unsigned lane, History &history) {
+    [[gnu::always_inline]] uint8_t *access(uint64_t address, Use use, unsigned lane, History &history) {
         constexpr unsigned part = bytes < granule ? bytes : granule;
         const uint64_t offset = address - base;
         const unsigned first = bytes < granule ? offset % granule : 0;
@@ -83,7 +83,7 @@ class Memory {
     void release_all_of(const void *context);
 
     // Null if no allocation has that byte.
-    Region *find(uint64_t address) {
+    [[gnu::always_inline]] Region *find(uint64_t address) {
         Region *&recent = recent_[address / spacing % recent_.size()];
         if (!recent || !recent->holds(address, 1)) recent = search(address);
         return recent;
