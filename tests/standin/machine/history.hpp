@@ -39,7 +39,8 @@ class History {
     void pass_warp_barrier() { reads_done_ = writes_done_ = tick(); }
 
     // Records an access to `bytes` bytes of a granule, from its byte `first`.
-    [[gnu::always_inline]] void record(Stamps &stamps, unsigned first, unsigned bytes, Use use, unsigned lane) {
+    [[gnu::always_inline]] void record(Stamps &stamps, unsigned first, unsigned bytes, Use use,
+                                       unsigned lane) {
         if (stamps.write != is_split) {
             if (bytes == granule) return record(stamps, use, lane);
             split(stamps);

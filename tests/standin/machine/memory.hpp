@@ -37,7 +37,8 @@ class Region {
 
     // A kernel's access, which is aligned and in bounds.
     template <unsigned bytes>
-    [[gnu::always_inline]] uint8_t *access(uint64_t address, Use use, unsigned lane, History &history) {
+    [[gnu::always_inline]] uint8_t *access(uint64_t address, Use use, unsigned lane,
+                                           History &history) {
         constexpr unsigned part = bytes < granule ? bytes : granule;
         const uint64_t offset = address - base;
         const unsigned first = bytes < granule ? offset % granule : 0;

@@ -84,7 +84,8 @@ const struct Example {
     {"mul.rn.ftz.f32 d, 0f00400000, 4.0;", 0},
     {"fma.rn.f32 d, 0f3f800001, 0f3f7fffff, -1.0;", 0x337ffffe},
     {"fma.rn.ftz.f32 d, 0f00800000, 1.5, 0f80800000;", 0},
-    {"fma.rn.f64 D, 0d3ff0000000000001, 0d3ff0000000000001, 0dbff0000000000002;", 0x3970000000000000},
+    {"fma.rn.f64 D, 0d3ff0000000000001, 0d3ff0000000000001, 0dbff0000000000002;",
+     0x3970000000000000},
     {"div.rn.f32 d, 1.0, 3.0;", 0x3eaaaaab},
     {"div.rz.f32 d, 1.0, 3.0;", 0x3eaaaaaa},
     {"sqrt.rn.f32 d, 2.0;", 0x3fb504f3},
@@ -167,20 +168,25 @@ float single(uint32_t word) { return bits_as<float>(word); }
 const struct Conversion {
     const char *ptx;
     uint32_t (*reference)(uint32_t);
-} conversions[] = {
-    {"cvt.rn.f16.f32 h, x; cvt.u32.u16 x, h;", [](uint32_t x) { return bits(__float2half_rn(single(x))); }},
-    {"cvt.rz.f16.f32 h, x; cvt.u32.u16 x, h;", [](uint32_t x) { return bits(__float2half_rz(single(x))); }},
-    {"cvt.rn.bf16.f32 h, x; cvt.u32.u16 x, h;", [](uint32_t x) { return bits(__float2bfloat16_rn(single(x))); }},
-    {"cvt.rz.bf16.f32 h, x; cvt.u32.u16 x, h;", [](uint32_t x) { return bits(__float2bfloat16_rz(single(x))); }},
-    {"mov.b32 {_, h}, x; cvt.f32.f16 x, h;", [](uint32_t x) {
-         return bits_as<uint32_t>(__half2float(__half_raw{static_cast<uint16_t>(x >> 16)}));
-     }}};
+} conversions[] = {{"cvt.rn.f16.f32 h, x; cvt.u32.u16 x, h;",
+                    [](uint32_t x) { return bits(__float2half_rn(single(x))); }},
+                   {"cvt.rz.f16.f32 h, x; cvt.u32.u16 x, h;",
+                    [](uint32_t x) { return bits(__float2half_rz(single(x))); }},
+                   {"cvt.rn.bf16.f32 h, x; cvt.u32.u16 x, h;",
+                    [](uint32_t x) { return bits(__float2bfloat16_rn(single(x))); }},
+                   {"cvt.rz.bf16.f32 h, x; cvt.u32.u16 x, h;",
+                    [](uint32_t x) { return bits(__float2bfloat16_rz(single(x))); }},
+                   {"mov.b32 {_, h}, x; cvt.f32.f16 x, h;", [](uint32_t x) {
+                        return bits_as<uint32_t>(
+                            __half2float(__half_raw{static_cast<uint16_t>(x >> 16)}));
+                    }}};
 
 // Every upper half, with lower ones at and around each place where a tie can be.
 START_TEST(halves_convert_as_in_nvidias_headers) {
     std::vector<uint32_t> inputs;
     for (uint32_t high = 0; high < 0x10000; high++)
-        for (const uint32_t low : {0, 1, 0xfff, 0x1000, 0x1001, 0x2000, 0x3000, 0x4000, 0x7fff, 0x8000, 0x8001, 0xf000})
+        for (const uint32_t low :
+             {0, 1, 0xfff, 0x1000, 0x1001, 0x2000, 0x3000, 0x4000, 0x7fff, 0x8000, 0x8001, 0xf000})
             inputs.push_back(high << 16 | low);
     const DeviceArray<uint32_t> device(inputs);
     CUfunction kernel = kernel_of(

@@ -51,7 +51,8 @@ END_TEST
 
 CUresult launch_with(size_t argument_bytes, unsigned blocks, unsigned threads) {
     static std::array<char, 40000> padding;
-    CUfunction kernel = kernel_of("", ", .param .b8 padding[" + std::to_string(argument_bytes - 8) + "]");
+    CUfunction kernel =
+        kernel_of("", ", .param .b8 padding[" + std::to_string(argument_bytes - 8) + "]");
     return launch(kernel, blocks, threads, nullptr, CUdeviceptr{}, padding);
 }
 
@@ -71,7 +72,8 @@ END_TEST
 
 std::pair<unsigned, int> type_and_device(CUdeviceptr address) {
     std::pair<unsigned, int> found;
-    CUpointer_attribute asked[] = {CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL};
+    CUpointer_attribute asked[] = {CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+                                   CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL};
     void *answers[] = {&found.first, &found.second};
     ASSERT_OK(cuPointerGetAttributes(2, asked, answers, address));
     return found;
@@ -108,7 +110,8 @@ END_TEST
 
 START_TEST(a_hook_fails_the_calls_that_it_picks) {
     o8_standin.intercept([](const char *function) {
-        return std::strcmp(function, "cuMemAlloc_v2") != 0 ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
+        return std::strcmp(function, "cuMemAlloc_v2") != 0 ? CUDA_SUCCESS
+                                                           : CUDA_ERROR_OUT_OF_MEMORY;
     });
     CUdeviceptr memory = 0;
     ck_assert_int_eq(cuMemAlloc(&memory, 1), CUDA_ERROR_OUT_OF_MEMORY);

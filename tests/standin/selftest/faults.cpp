@@ -10,8 +10,10 @@ constexpr int buffer_bytes = 101;
 
 enum Setup { as_usual, unwritten_end, guarded, freed, on_another_device, host_memory };
 
-constexpr CUresult divergence = CUDA_ERROR_ILLEGAL_INSTRUCTION, illegal = CUDA_ERROR_ILLEGAL_ADDRESS,
-                   wrong_space = CUDA_ERROR_INVALID_ADDRESS_SPACE, failed = CUDA_ERROR_LAUNCH_FAILED;
+constexpr CUresult divergence = CUDA_ERROR_ILLEGAL_INSTRUCTION,
+                   illegal = CUDA_ERROR_ILLEGAL_ADDRESS,
+                   wrong_space = CUDA_ERROR_INVALID_ADDRESS_SPACE,
+                   failed = CUDA_ERROR_LAUNCH_FAILED;
 
 const struct Fault {
     const char *kernel;
@@ -70,7 +72,8 @@ START_TEST(a_fault_says_what_and_where_and_sticks) {
     const Fault &fault = faults[_i];
     const Reports reports;
     const CUdeviceptr buffer = buffer_for(fault.setup);
-    ASSERT_OK(launch(sample(fault.kernel), fault.blocks, fault.threads, nullptr, buffer, fault.offset));
+    ASSERT_OK(
+        launch(sample(fault.kernel), fault.blocks, fault.threads, nullptr, buffer, fault.offset));
     const CUresult result = cuStreamSynchronize(nullptr);
     reports.expect(fault.report);
     reports.expect(fault.kernel);

@@ -86,7 +86,8 @@ START_TEST(grids_and_blocks_have_three_dimensions) {
     const DeviceArray<unsigned> device(expected.size());
     CUdeviceptr address = device.get();
     void *arguments[] = {&address};
-    ASSERT_OK(cuLaunchKernel(sample("number_threads"), 2, 3, 4, 5, 3, 7, 0, nullptr, arguments, nullptr));
+    ASSERT_OK(
+        cuLaunchKernel(sample("number_threads"), 2, 3, 4, 5, 3, 7, 0, nullptr, arguments, nullptr));
     ck_assert(device.read() == expected);
 }
 END_TEST
@@ -119,7 +120,8 @@ START_TEST(nvccs_code_agrees_with_the_host_compilers) {
     const DeviceArray<uint64_t> sent(inputs), results(expected.size());
     ASSERT_OK(run(sample("mix_all"), count / 128, 128, sent.get(), results.get()));
     const std::vector<uint64_t> seen = results.read();
-    const size_t wrong = std::mismatch(seen.begin(), seen.end(), expected.begin()).first - seen.begin();
+    const size_t wrong =
+        std::mismatch(seen.begin(), seen.end(), expected.begin()).first - seen.begin();
     ck_assert_msg(wrong == seen.size(), "result %zu of thread %zu", wrong % mixture_results,
                   wrong / mixture_results);
 }
@@ -152,7 +154,8 @@ END_TEST
 TCase *kernel_tests() {
     TCase *tests = tcase_create("kernels");
     tcase_add_test(tests, collectives_give_what_cuda_promises);
-    tcase_add_loop_test(tests, fatbins_load_however_they_are_compressed, 0, std::size(other_fatbins));
+    tcase_add_loop_test(tests, fatbins_load_however_they_are_compressed, 0,
+                        std::size(other_fatbins));
     tcase_add_test(tests, a_shuffle_says_which_lanes_were_in_range_and_absent_ones_give_junk);
     tcase_add_test(tests, every_thread_runs_once_in_a_scrambled_order);
     tcase_add_test(tests, grids_and_blocks_have_three_dimensions);

@@ -47,7 +47,8 @@ void Reports::expect(const char *words) const {
 }
 
 int main() {
-    return run_cases("standin", 120,
-                     {arithmetic_tests(), kernel_tests(), fault_tests(), stream_tests(), driver_tests()},
-                     [] { use_device(0); });
+    return run_cases(
+        "standin", 120,
+        {arithmetic_tests(), kernel_tests(), fault_tests(), stream_tests(), driver_tests()},
+        [] { use_device(0); });
 }

@@ -81,8 +81,8 @@ KERNEL call_functions(int *out) {
 
 KERNEL number_threads(unsigned *out) {
     const unsigned block = (blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
-    const unsigned i = ((block * blockDim.z + threadIdx.z) * blockDim.y + threadIdx.y) * blockDim.x +
-                       threadIdx.x;
+    const unsigned i =
+        ((block * blockDim.z + threadIdx.z) * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x;
     out[i] = i;
 }
 
@@ -101,7 +101,8 @@ KERNEL leave_early(char *buffer) {
 }
 
 KERNEL diverge(char *buffer) {
-    buffer[threadIdx.x] = threadIdx.x == 5 ? __any_sync(everyone, true) : __shfl_sync(everyone, 1, 0);
+    buffer[threadIdx.x] =
+        threadIdx.x == 5 ? __any_sync(everyone, true) : __shfl_sync(everyone, 1, 0);
 }
 
 KERNEL leave_oneself_out(char *buffer) { buffer[threadIdx.x] = __any_sync(everyone - 1, true); }
@@ -139,9 +140,7 @@ KERNEL read_shared_at(char *buffer, int offset) {
 
 KERNEL take_global_for_shared(char *buffer) { asm volatile("st.shared.u8 [%0], 1;" ::"l"(buffer)); }
 
-KERNEL take_constant_for_global(char *) {
-    asm volatile("st.global.u8 [%0], 1;" ::"l"(primes));
-}
+KERNEL take_constant_for_global(char *) { asm volatile("st.global.u8 [%0], 1;" ::"l"(primes)); }
 
 // Right only if lanes run in lock step.
 KERNEL shift_in_place(char *buffer) { buffer[threadIdx.x] = buffer[threadIdx.x + 1]; }

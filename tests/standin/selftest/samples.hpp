@@ -31,7 +31,7 @@ BOTH inline void mix(uint64_t x, uint64_t y, uint64_t *out) {
     *out++ = x * y + (x >> 7) - (y << 13);
     *out++ = x / (y >> 30 | 1) + x % 1000003 + static_cast<int64_t>(x) / 77;
     *out++ = b > 0 ? a / b + a % b : u / 13 + u % (v | 1);
-    *out++ = int64_t{a} * b ^ uint64_t{u} * v;
+    *out++ = int64_t{a} * b ^ uint64_t { u } * v;
     *out++ = (a >> (v & 31)) ^ (u << (v & 31) | u >> (-v & 31));
     *out++ = static_cast<int8_t>(x >> 8) * static_cast<int16_t>(y) + static_cast<uint8_t>(y >> 40);
     *out++ = (a < b ? a : b) ^ (u > v ? u : v) ^ (x < y ? ~x : y & 0xff00ff00ff);

@@ -20,7 +20,8 @@ class Trace {
 
 START_TEST(work_runs_only_when_its_stream_is_waited_for) {
     const Trace trace;
-    CUstream first = make_stream(CU_STREAM_NON_BLOCKING), second = make_stream(CU_STREAM_NON_BLOCKING);
+    CUstream first = make_stream(CU_STREAM_NON_BLOCKING),
+             second = make_stream(CU_STREAM_NON_BLOCKING);
     const uint64_t waits = o8_standin.read_counters().waits;
     ASSERT_OK(trace.append(1, first));
     ASSERT_OK(trace.append(2, second));
@@ -78,7 +79,8 @@ END_TEST
 
 START_TEST(events_order_streams_and_tell_the_time) {
     const Trace trace;
-    CUstream first = make_stream(CU_STREAM_NON_BLOCKING), second = make_stream(CU_STREAM_NON_BLOCKING);
+    CUstream first = make_stream(CU_STREAM_NON_BLOCKING),
+             second = make_stream(CU_STREAM_NON_BLOCKING);
     CUevent start = nullptr, end = nullptr;
     for (CUevent *event : {&start, &end}) ASSERT_OK(cuEventCreate(event, 0));
     float milliseconds = 0;
@@ -173,7 +175,8 @@ START_TEST(allocating_waiting_or_using_the_legacy_stream_spoils_a_capture) {
 }
 END_TEST
 
-// Each mode of the capture with each mode of the thread that allocates, which is the same or another.
+// Each mode of the capture with each mode of the thread that allocates, which is the same or
+// another.
 START_TEST(the_modes_say_who_may_allocate_during_a_capture) {
     const auto of_capture = static_cast<CUstreamCaptureMode>(_i % 3);
     auto of_thread = static_cast<CUstreamCaptureMode>(_i / 3 % 3);
@@ -185,7 +188,8 @@ START_TEST(the_modes_say_who_may_allocate_during_a_capture) {
         use_device(0);
         ASSERT_OK(cuThreadExchangeStreamCaptureMode(&of_thread));
         ck_assert_int_eq(of_thread, CU_STREAM_CAPTURE_MODE_GLOBAL);
-        ck_assert_int_eq(allocate(), allowed ? CUDA_SUCCESS : CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+        ck_assert_int_eq(allocate(),
+                         allowed ? CUDA_SUCCESS : CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
     };
     same_thread ? attempt() : std::thread(attempt).join();
 }
@@ -201,7 +205,8 @@ START_TEST(threads_share_the_driver) {
             const DeviceArray<char> churn(100);
             CUstream stream = make_stream(round % 2);
             ASSERT_OK(launch(count, 2, 32, stream, total.get()));
-            ASSERT_OK(cuLaunchHostFunc(stream, [](void *) { std::this_thread::yield(); }, nullptr));
+            ASSERT_OK(cuLaunchHostFunc(
+                stream, [](void *) { std::this_thread::yield(); }, nullptr));
             ASSERT_OK(cuStreamDestroy(stream));
         }
     };
