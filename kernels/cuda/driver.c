@@ -61,7 +61,8 @@ static CUresult enter_context(int index, CUdevice device, bool *pushed) {
 /* All files are compiled alike, so one small kernel answers for the rest. */
 static const char *check_kernels(CUdevice device) {
     static o8_cuda_kernel sample = O8_CUDA_KERNEL(upload, o8_upload_small);
-    CUresult result = o8_cuda_load_kernel(&sample);
+    CUfunction function = NULL;
+    CUresult result = o8_cuda_find_function(&sample, &function);
     if (result == CUDA_SUCCESS) return NULL;
 
     static _Thread_local o8_cuda_failure failure;

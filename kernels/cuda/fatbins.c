@@ -23,35 +23,36 @@ static CUresult find_library(const unsigned char *fatbin, CUlibrary *library) {
     return result;
 }
 
-static CUresult load_kernel(o8_cuda_kernel *kernel) {
-    CUlibrary library = NULL;
-    CUkernel handle = NULL;
-    CUfunction in_context = NULL;
-    O8_CUDA_TRY(find_library(kernel->fatbin, &library));
-    O8_CUDA_TRY(o8_cu.cuLibraryGetKernel(&handle, library, kernel->name));
-    O8_CUDA_TRY(o8_cu.cuKernelGetFunction(&in_context, handle));
-    kernel->handle = handle;
-    return CUDA_SUCCESS;
+static CUresult find_function(o8_cuda_kernel *kernel, CUfunction *function) {
+    CUkernel handle = kernel->handle;
+    if (!handle) {
+        CUlibrary library = NULL;
+        O8_CUDA_TRY(find_library(kernel->fatbin, &library));
+        O8_CUDA_TRY(o8_cu.cuLibraryGetKernel(&handle, library, kernel->name));
+        kernel->handle = handle;
+    }
+    return o8_cu.cuKernelGetFunction(function, handle);
 }
 
 /* The first step may be captured, or run beside another thread's capture. Loading is nothing that
  * a replay must repeat, so the capture is told to let it pass. */
-CUresult o8_cuda_load_kernel(o8_cuda_kernel *kernel) {
+CUresult o8_cuda_find_function(o8_cuda_kernel *kernel, CUfunction *function) {
     CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
     O8_CUDA_TRY(o8_cu.cuThreadExchangeStreamCaptureMode(&mode));
-    CUresult result = load_kernel(kernel);
+    CUresult result = find_function(kernel, function);
     (void)o8_cu.cuThreadExchangeStreamCaptureMode(&mode);
     return result;
 }
 
+/* A bare CUkernel would follow a stream of the wrong device there, and fault. */
 CUresult o8_cuda_launch(o8_cuda_kernel *kernel, o8_cuda_grid grid, CUstream stream,
                         const void *argument) {
     if (grid.blocks == 0) return CUDA_SUCCESS;
-    if (!kernel->handle) O8_CUDA_TRY(o8_cuda_load_kernel(kernel));
-    CUkernel handle = kernel->handle;
+    CUfunction function = NULL;
+    O8_CUDA_TRY(o8_cuda_find_function(kernel, &function));
     void *arguments[] = {(void *)argument};
-    return o8_cu.cuLaunchKernel((CUfunction)handle, grid.blocks, 1, 1, grid.threads, 1, 1, 0,
-                                stream, arguments, NULL);
+    return o8_cu.cuLaunchKernel(function, grid.blocks, 1, 1, grid.threads, 1, 1, 0, stream,
+                                arguments, NULL);
 }
 
 CUresult o8_cuda_find_variable(const unsigned char *fatbin, const char *name, void **address) {

@@ -25,8 +25,8 @@ typedef struct o8_cuda_grid {
 CUresult o8_cuda_launch(o8_cuda_kernel *kernel, o8_cuda_grid grid, CUstream stream,
                         const void *argument);
 
-/* Loads it into the current context now, which a launch would otherwise do. */
-CUresult o8_cuda_load_kernel(o8_cuda_kernel *kernel);
+/* The kernel in the current context, into which it is loaded if need be. */
+CUresult o8_cuda_find_function(o8_cuda_kernel *kernel, CUfunction *function);
 
 /* The current context's copy of a __device__ variable. */
 CUresult o8_cuda_find_variable(const unsigned char *fatbin, const char *name, void **address);
