@@ -20,7 +20,8 @@ FINDS_FAULTS = """case $* in
 """
 # Each is the body of a shell script. Together they are a machine on which all passes.
 MOCKS = {
-    "bin/nvidia-smi": "case $* in *compute_cap*) echo 9.0 ;; *) echo 'Some GPU, 580' ;; esac",
+    "bin/nvidia-smi": """case $* in
+        *compute_cap*) echo 9.0 ;; *memory.total*) echo 81559 ;; *) echo 'Some GPU, 580' ;; esac""",
     **dict.fromkeys(("bin/nvcc", "bin/cmake", "bin/ninja", "bin/pkg-config", BENCH), ""),
     "bin/dpkg-query": "echo installed",
     "bin/compute-sanitizer": FINDS_FAULTS + "echo '========= ERROR SUMMARY: 0 errors'",
@@ -97,6 +98,12 @@ def test_all_stages_run_and_leave_a_few_files(machine):
 def test_chosen_stages_run_in_order_and_add_to_the_summary(machine):
     assert machine.run("profile", "speed") == machine.run("python") == 0
     assert machine.stages() == ["speed", "profile", "python"]
+
+
+def test_the_benchmark_is_sized_for_the_gpu(machine):
+    machine.mock(BENCH, 'echo "$@"')
+    assert machine.run("speed") == 0
+    assert "--device cuda --size 318M " in machine.output
 
 
 def test_without_a_gpu_it_builds_and_passes_nothing_else(machine):

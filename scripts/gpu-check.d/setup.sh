@@ -51,7 +51,7 @@ need_libraries() {
 
 build_for_the_gpu() {
     local cuda=ON architectures
-    architectures=$(usable_gpus 2>/dev/null)
+    architectures=$(gpu_architectures)
     if ! have nvcc; then
         [[ -z $gpus ]] || die "there is a GPU, but nvcc is not on PATH"
         say "nvcc is not on PATH, so the CUDA back end is not built"

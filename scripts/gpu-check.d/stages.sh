@@ -43,9 +43,18 @@ check_targets() {
     "$root/scripts/bench" --peers --require-targets --filter "$2" --output "$folder/$1"
 }
 
+# As many parameters as the largest case leaves ample room for, since launches weigh on small steps.
+bench_size() {
+    local mebibytes
+    mebibytes=$(nvidia-smi --id=0 --query-gpu=memory.total --format=csv,noheader,nounits)
+    [[ $mebibytes =~ ^[0-9]+$ ]] || mebibytes=16384 # a GPU that shares the host's has no figure
+    echo "$((mebibytes / 256))M"
+}
+
 stage_speed() {
     check targets check_targets speed '^cuda/(fp32|bf16)/'
-    check "every kernel" on_the_gpu "$folder/bench/o8_bench" --device cuda --size 256M --repeats 11
+    check "every kernel" on_the_gpu "$folder/bench/o8_bench" --device cuda --size "$(bench_size)" \
+        --repeats 11
 }
 
 check_python() {
@@ -74,7 +83,7 @@ int main() {
     return cudaDeviceSynchronize() != cudaSuccess;
 }
 END
-    nvcc -arch="sm_$(usable_gpus | cut -d ';' -f 1)" -o "$folder/faults" "$folder/faults.cu"
+    nvcc -arch="sm_$(gpu_architectures | cut -d ';' -f 1)" -o "$folder/faults" "$folder/faults.cu"
     local tool_and_fault report
     for tool_and_fault in memcheck:Invalid initcheck:Uninitialized; do
         report=$(compute-sanitizer --tool "${tool_and_fault%:*}" "$folder/faults" 2>&1) || true
@@ -107,7 +116,7 @@ check_profile() {
     have ncu || skip "ncu is not on PATH"
     if ! ncu --set full --clock-control none --export "$report" \
         --kernel-id "::regex:^($(IFS='|' && echo "${kernels[*]}"))\$:3" \
-        "$folder/bench/o8_bench" --device cuda --size 256M --repeats 1 \
+        "$folder/bench/o8_bench" --device cuda --size "$(bench_size)" --repeats 1 \
         --filter '^adamw/(f32|bf16)/8bit/clip-norm$' 2>&1 | tee "$details"; then
         ! grep -qE 'ERR_NVGPU|Failed to initialize the profiler' "$details" ||
             skip "ncu may not read this GPU's counters"
