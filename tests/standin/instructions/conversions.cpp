@@ -74,7 +74,7 @@ template <class To, class From> To clamped(From a) {
     if constexpr (std::is_floating_point_v<From>) {
         constexpr bool nan_is_zero = sizeof(From) == 4 && sizeof(To) < 8;
         constexpr auto least = static_cast<From>(Limits::min());
-        constexpr From beyond = static_cast<From>(Limits::max() / 2 + 1) * 2;
+        constexpr From beyond = static_cast<From>((Limits::max() >> 1) + 1) * 2;
         const auto inside = static_cast<To>(a > least && a < beyond ? a : 0);
         if (std::isnan(a)) return nan_is_zero ? 0 : static_cast<To>(1ULL << (bits_of<To> - 1));
         return a <= least ? Limits::min() : a >= beyond ? Limits::max() : inside;

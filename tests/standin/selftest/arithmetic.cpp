@@ -14,10 +14,10 @@ const struct Example {
 } examples[] = {
     {"add.s32 d, 0x7fffffff, 1;", 0x80000000},
     {"sub.s64 D, 1, 3;", 0xfffffffffffffffe},
-    {"add.u16x2 d, 0x0001ffff, 0x00020003;", 0x00030002},
-    {"min.s16x2 d, 0x80000005, 0x00010004;", 0x80000004},
-    {"max.u16x2 d, 0x80000005, 0x00010009;", 0x80000009},
-    {"min.relu.s16x2 d, 0x80000005, 0x00010004;", 4},
+    {"mov.b32 x, 0x0001ffff; mov.b32 y, 0x00020003; add.u16x2 d, x, y;", 0x00030002},
+    {"mov.b32 x, 0x80000005; mov.b32 y, 0x00010004; min.s16x2 d, x, y;", 0x80000004},
+    {"mov.b32 x, 0x80000005; mov.b32 y, 0x00010009; max.u16x2 d, x, y;", 0x80000009},
+    {"mov.b32 x, 0x80000005; mov.b32 y, 0x00010004; min.relu.s16x2 d, x, y;", 4},
     {"max.relu.s32 d, -5, -3;", 0},
     {"mul.lo.s16 h, 300, -300;", 0xa070},
     {"mul.hi.s32 d, -2, 0x40000000;", 0xffffffff},
@@ -165,7 +165,7 @@ uint32_t bits(__half value) { return __half_raw(value).x; }
 uint32_t bits(__nv_bfloat16 value) { return __nv_bfloat16_raw(value).x; }
 float single(uint32_t word) { return bits_as<float>(word); }
 
-const struct Conversion {
+constexpr struct Conversion {
     const char *ptx;
     uint32_t (*reference)(uint32_t);
 } conversions[] = {{"cvt.rn.f16.f32 h, x; cvt.u32.u16 x, h;",
