@@ -1,7 +1,9 @@
 /* Which CUDA context the library works in, and which memory it takes. */
 #include "support/snapshot.h"
 
+#include <math.h>
 #include <pthread.h>
+#include <stdio.h>
 
 static const o8_device second_device = {.kind = O8_CUDA, .index = 1};
 
@@ -105,11 +107,58 @@ START_TEST(another_devices_memory_is_refused) {
 }
 END_TEST
 
+START_TEST(another_devices_stream_is_refused) {
+    float *memory = device_alloc(second_device, STEP_BYTES, 0);
+    REQUIRE_FAILS(step_once(second_device, memory, new_stream()), O8_DEVICE_ERROR, "CUDA");
+    REQUIRE_OK(step_once(second_device, memory, NULL));
+}
+END_TEST
+
+typedef struct counting {
+    array values;
+    o8_quantized quantized;
+    char expected[32];
+    int miscounts;
+} counting;
+
+static void *count_repeatedly(void *argument) {
+    counting *self = argument;
+    for (int i = 0; i < 10; i++)
+        self->miscounts += o8_quantize(test_device, self->values.data, O8_F32, &self->quantized,
+                                       NULL, CU_STREAM_PER_THREAD) != O8_INVALID_ARGUMENT ||
+                           !strstr(o8_last_error(), self->expected);
+    return NULL;
+}
+
+/* There are more threads than the library has counters to lend. */
+START_TEST(threads_count_their_own_rejects) {
+    enum { THREADS = 100, SIZE = 256 };
+    counting *all = host_alloc(THREADS * sizeof *all);
+    for (int k = 0; k < THREADS; k++) {
+        counting *self = &all[k];
+        self->values = array_new(test_device, O8_F32, SIZE, 0);
+        array_fill(array_slice(self->values, 0, k + 1), NAN);
+        (void)snprintf(self->expected, sizeof self->expected, "has %d element", k + 1);
+        self->quantized = o8_make_quantized(O8_CODEC_ADAPTIVE, true, SIZE);
+        self->quantized.codes = device_alloc(test_device, SIZE, 0);
+        self->quantized.scales =
+            device_alloc(test_device, o8_quantized_scale_bytes(&self->quantized), 0);
+    }
+    pthread_t threads[THREADS];
+    for (int k = 0; k < THREADS; k++)
+        REQUIRE_TRUE(pthread_create(&threads[k], NULL, count_repeatedly, &all[k]) == 0);
+    for (int k = 0; k < THREADS; k++) REQUIRE_TRUE(pthread_join(threads[k], NULL) == 0);
+    for (int k = 0; k < THREADS; k++) REQUIRE_EQUAL(all[k].miscounts, 0);
+}
+END_TEST
+
 SUITE(contexts) {
     if (!testing_cuda()) return;
     add_test(suite, a_thread_without_a_context_is_left_without_one, LEVEL_COUNT, QUICK);
     add_test(suite, the_callers_own_context_serves, 1, QUICK);
     add_test(suite, pinned_and_managed_memory_serve, 2, QUICK);
-    if (o8_device_check(second_device, NULL) == O8_OK)
-        add_test(suite, another_devices_memory_is_refused, 1, QUICK);
+    add_test(suite, threads_count_their_own_rejects, 1, QUICK);
+    if (o8_device_check(second_device, NULL) != O8_OK) return;
+    add_test(suite, another_devices_memory_is_refused, 1, QUICK);
+    add_test(suite, another_devices_stream_is_refused, 1, QUICK);
 }

@@ -13,6 +13,7 @@ struct CUkern_st {
     const CUlib_st &library;
     const Function *function; // null if the library has nothing for the devices
     const Context *context;   // null for a CUkernel, and set for a CUfunction
+    std::map<const Context *, CUkern_st *> functions{}; // a CUkernel's, each made once
     bool is_destroyed = false;
 };
 
@@ -121,10 +122,13 @@ CUresult cuLibraryGetKernel(CUkernel *pKernel, CUlibrary library, const char *na
 
 CUresult cuKernelGetFunction(CUfunction *pFunc, CUkernel kernel) {
     return DRIVER_CALL({
-        CUkern_st function = find_handle(every<CUkern_st>(), kernel);
-        load_on_request(function.library);
-        function.context = &current_context();
-        required(pFunc) = reinterpret_cast<CUfunction>(&every<CUkern_st>().emplace_back(function));
+        CUkern_st &found = find_handle(every<CUkern_st>(), kernel);
+        load_on_request(found.library);
+        CUkern_st *&function = found.functions[&current_context()];
+        if (!function)
+            function = &every<CUkern_st>().emplace_back(
+                CUkern_st{found.library, found.function, &current_context()});
+        required(pFunc) = reinterpret_cast<CUfunction>(function);
     });
 }
 
