@@ -2,7 +2,7 @@
 
 include(${CMAKE_CURRENT_LIST_DIR}/nvcc.cmake)
 
-set(o8_kernel_files apply convert decide f64 measure upload)
+set(o8_kernel_files apply apply_general convert decide f64 measure upload)
 list(TRANSFORM o8_kernel_files REPLACE "(.+)" "kernels/cuda/\\1.cu")
 set(o8_oldest_cuda 12.1) # for kernel arguments over 4 KB
 
@@ -49,7 +49,7 @@ endif()
 message(STATUS "optim8: ${O8_NVCC} ${O8_NVCC_VERSION}, for ${O8_CUDA_ARCHITECTURES}")
 
 add_library(o8_cuda OBJECT
-  kernels/cuda/backend.c kernels/cuda/dispatch.c kernels/cuda/driver.c kernels/cuda/fatbins.c)
+  kernels/cuda/alignment.c kernels/cuda/backend.c kernels/cuda/dispatch.c kernels/cuda/driver.c kernels/cuda/fatbins.c)
 o8_configure_part(o8_cuda)
 target_include_directories(o8_cuda SYSTEM PRIVATE ${O8_CUDA_INCLUDE_DIR})
 if(O8_PREBUILT_FATBINS)

@@ -17,8 +17,6 @@ typedef struct o8_session {
 
     /* Set by open(). */
     const char *name;
-    int chunk;     /* the fastest kernels need rows of a multiple of this many elements */
-    int alignment; /* and addresses of a multiple of this many bytes */
     const struct o8_cpu_kernels *cpu_kernels;
     bool pushed_context;
 
@@ -39,6 +37,9 @@ struct o8_backend {
     /* Whether kernels can reach this address, as far as the back end can tell. */
     bool (*can_reach)(o8_session *session, const void *address);
 
+    /* Sets job->lead, and tells whether a specialized kernel could take the job's rows and
+     * addresses. NULL where they take any. */
+    bool (*align_job)(o8_job *job, const o8_formats *formats);
     /* Queues a copy of the step's table, whose size is a multiple of 8, and is done with `table`
      * when it returns. NULL where kernels read host memory. */
     o8_status (*upload)(o8_session *session, void *target, const void *table, size_t bytes);

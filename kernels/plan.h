@@ -29,6 +29,10 @@ O8_FN int o8_residual_width(o8_rounding rounding) {
     return rounding == O8_ROUND_RESIDUAL16 ? 2 : 0;
 }
 
+O8_FN int o8_extra_width(o8_rounding rounding) {
+    return rounding == O8_ROUND_MASTER ? 4 : o8_residual_width(rounding);
+}
+
 /* A tensor's state arrays. */
 typedef struct o8_blocks {
     void *values[O8_MAX_STATES];
@@ -44,33 +48,6 @@ typedef struct o8_history {
     uint8_t unused[4];
 } o8_history;
 
-/* Each variant of a rule is compiled in these flavours. The regular ones are named for their
- * weights (`mixed` is bf16 with fp32 gradients), take only the default codec and rounding and
- * whole, aligned chunks, and so have few cases to test for. The general ones take all else. */
-#define O8_REGULAR_FLAVOURS(X, ...)                                                                \
-    X(f32, __VA_ARGS__) X(bf16, __VA_ARGS__) X(mixed, __VA_ARGS__) X(f16, __VA_ARGS__)
-#define O8_GENERAL_FLAVOURS(X, ...)                                                                \
-    X(adaptive, __VA_ARGS__) X(dynamic, __VA_ARGS__) X(plain, __VA_ARGS__)
-#define O8_FLOAT_FLAVOURS(X, ...)                                                                  \
-    O8_REGULAR_FLAVOURS(X, __VA_ARGS__) O8_GENERAL_FLAVOURS(X, __VA_ARGS__)
-
-#define O8_FLAVOUR_ID(name, ...) O8_FLAVOUR_##name,
-typedef enum o8_flavour {
-    O8_FLOAT_FLAVOURS(O8_FLAVOUR_ID, ) O8_FLAVOUR_f64,
-    O8_FLAVOUR_COUNT
-} o8_flavour;
-
-/* The dtypes that a regular flavour reads. Only f16's depends on the gradient that it is given. */
-O8_HOST_FN o8_dtype o8_regular_weight(o8_flavour flavour) {
-    if (flavour == O8_FLAVOUR_f16) return O8_F16;
-    return flavour == O8_FLAVOUR_f32 ? O8_F32 : O8_BF16;
-}
-
-O8_HOST_FN o8_dtype o8_regular_grad(o8_flavour flavour, o8_dtype given) {
-    if (flavour == O8_FLAVOUR_f16) return given == O8_F32 ? O8_F32 : O8_F16;
-    return flavour == O8_FLAVOUR_bf16 ? O8_BF16 : O8_F32;
-}
-
 /* One tensor of the step. */
 typedef struct o8_job {
     o8_floats weight;
@@ -82,14 +59,17 @@ typedef struct o8_job {
     int64_t first_tile;
     uint64_t id;
     uint32_t options; /* index */
-    uint8_t grad_dtype, variant, flavour;
+    uint16_t kernel;  /* its number in catalog.h */
+    uint8_t grad_dtype, variant, storage;
+    uint8_t lead; /* CUDA: the elements between a chunk's aligned start and the job's first */
 } o8_job;
 
 /* The jobs that have tiles, grouped by kernel. One more entry at the end holds the total. */
 typedef struct o8_slot {
     int64_t first_tile;
     uint32_t job;
-    uint8_t variant, flavour;
+    uint16_t kernel;
+    uint16_t variant;
 } o8_slot;
 
 /* The coefficients that every rule has. Its own start at O8_RULE_COEFS. */
@@ -121,7 +101,7 @@ typedef struct o8_decision {
 typedef struct o8_verdict {
     double grad_scale; /* unscales, and clips by the global norm */
     double grad_norm;
-    bool overflow, skip;
+    int32_t overflow, skip; /* no padding, which a kernel would read unwritten */
 } o8_verdict;
 
 enum { O8_SUMS = 2 }; /* for each job and round */
@@ -173,7 +153,9 @@ typedef struct o8_conversion {
     uint64_t *rejected;
 } o8_conversion;
 
-O8_HOST_FN int64_t o8_divide_up(int64_t count, int64_t unit) { return (count + unit - 1) / unit; }
+O8_HOST_FN int64_t o8_divide_up(int64_t count, int64_t unit) {
+    return (int64_t)((uint64_t)(count + unit - 1) / (uint64_t)unit);
+}
 
 O8_HOST_FN int64_t o8_block_count(int64_t rows, int64_t row_length) {
     return rows * o8_divide_up(row_length, O8_BLOCK_SIZE);
@@ -195,18 +177,6 @@ O8_HOST_FN bool o8_runs_over_tiles(o8_phase phase) {
 /* For the other phases. */
 O8_HOST_FN uint32_t o8_item_count(const o8_plan *plan, o8_phase phase) {
     return phase == O8_JUDGE ? 1 : plan->job_count + (phase == O8_DECIDE);
-}
-
-/* The slot in [first, end) that holds `tile`. */
-O8_FN uint32_t o8_find_slot(const o8_slot *slots, uint32_t first, uint32_t end, int64_t tile) {
-    while (end - first > 1) {
-        uint32_t middle = first + (end - first) / 2;
-        if (slots[middle].first_tile <= tile)
-            first = middle;
-        else
-            end = middle;
-    }
-    return first;
 }
 
 #endif

@@ -23,26 +23,27 @@ O8_FN o8_curve o8_curve_of(o8_code code) {
 }
 
 /* For the 16-bit code. With a power of two, a value that has not changed keeps its code exactly. */
-O8_FN o8_scale o8_power_of_two_scale(uint32_t absmax) {
-    o8_scale scale = {(absmax + 0x7fffffU) & O8_INFINITY_BITS, 0};
-    if (o8_bits_float(absmax) < O8_SMALLEST_ABSMAX) scale.top = 0;
-    return scale;
+O8_FN o8_scale o8_power_of_two_scale(o8_u absmax) {
+    return o8_scale_unless_tiny((absmax + 0x7fffffU) & O8_INFINITY_BITS, absmax,
+                                O8_SMALLEST_ABSMAX);
 }
 
-O8_FN o8_u o8_companded_encode(o8_f x, o8_curve curve, float gain, bool is_signed, o8_u dither) {
-    o8_u above_one = o8_bits(o8_fma(o8_abs(x), o8_splat(gain), o8_splat(1))) - O8_ONE_BITS;
+O8_FN o8_u o8_companded_encode(o8_f x, o8_curve curve, o8_f gain, bool is_signed, o8_u dither) {
+    o8_u above_one = o8_bits(o8_fma(o8_abs(x), gain, o8_splat(1))) - O8_ONE_BITS;
     o8_u fraction = dither << 16 >> (32 - curve.dropped_bits);
     o8_u code = (above_one + fraction) >> curve.dropped_bits;
     if (is_signed) return code | o8_bits(x) >> 31 << curve.sign_bit;
     return o8_max_u(code, o8_min_u(o8_bits(x), o8_splat_u(1)));
 }
 
-O8_FN o8_f o8_companded_decode(o8_u code, o8_curve curve, o8_scale scale) {
-    float unit = o8_bits_float(scale.top) * (1 / curve.range);
+O8_FN o8_decoder o8_companded_decoder(o8_curve curve, o8_scale scale) {
+    return o8_affine_decoder(scale, curve.range, 1);
+}
+
+O8_FN o8_f o8_companded_decode(o8_u code, o8_curve curve, o8_decoder decoder) {
     o8_u magnitude = code & ((1U << curve.sign_bit) - 1);
     o8_f from_one = o8_from_bits((magnitude << curve.dropped_bits) + O8_ONE_BITS);
-    return o8_with_sign(o8_fma(from_one, o8_splat(unit), o8_splat(-unit)),
-                        code << (31 - curve.sign_bit));
+    return o8_with_sign(o8_affine_decode(from_one, decoder), code << (31 - curve.sign_bit));
 }
 
 #endif

@@ -21,11 +21,16 @@ O8_FN float o8_dynamic_last(bool is_signed) {
 /* With `headroom` the absmax falls on the last entry before one. Steps need that: the signed map
  * has no -1, which would shrink a block's most negative value again and again. It also spares
  * both maps' steps the short interval below one. */
-O8_FN o8_scale o8_dynamic_scale(uint32_t absmax, bool is_signed, bool headroom) {
-    float top = o8_bits_float(absmax);
+O8_FN o8_scale o8_dynamic_scale(o8_u absmax, bool is_signed, bool headroom) {
+    o8_f top = o8_from_bits(absmax);
     if (headroom) top *= 1 / o8_dynamic_last(is_signed);
-    o8_scale scale = {top < FLT_MIN ? 0 : o8_float_bits(top < FLT_MAX ? top : FLT_MAX), 0};
-    return scale;
+    return o8_scale_unless_tiny(o8_bits(o8_min(top, o8_splat(FLT_MAX))), o8_bits(top), FLT_MIN);
+}
+
+/* Its top can be any normal float, so the quotient is not a moderate one. */
+O8_FN o8_encoder o8_dynamic_encoder(o8_scale scale) {
+    o8_f gain = 1 / o8_max(o8_from_bits(scale.top), o8_splat(FLT_MIN));
+    return o8_encoder_with(o8_from_bits(o8_zero_where_zero(scale.top, o8_bits(gain))));
 }
 
 /* The six gaps between decades, each told by the decade below it. */
@@ -68,17 +73,17 @@ O8_FN o8_f o8_dynamic_rank(o8_f magnitude, bool is_signed, bool headroom) {
     return rank + o8_max(rank - last_rank, o8_splat(0));
 }
 
-O8_FN o8_u o8_dynamic_encode(o8_f x, float gain, bool is_signed, bool headroom, o8_u dither) {
+O8_FN o8_u o8_dynamic_encode(o8_f x, o8_f gain, bool is_signed, bool headroom, o8_u dither) {
     if (is_signed) {
         o8_f magnitude = o8_abs(x) * gain;
         o8_f rank = o8_min(o8_dynamic_rank(magnitude, true, headroom),
                            magnitude * (1 / o8_dynamic_first(true)));
-        return o8_round_about_128(o8_with_sign(rank, o8_bits(x)) - 1.0F, 1, dither);
+        return o8_round_about_128(o8_with_sign(rank, o8_bits(x)) - 1.0F, o8_splat(1), dither);
     }
     /* A shade above the first entry, so that nothing positive rounds to zero. */
     o8_f magnitude = o8_max(x * gain, o8_splat(o8_dynamic_first(false) * 1.0001F));
     o8_f rank = o8_dynamic_rank(magnitude, false, headroom);
-    return o8_zero_where_zero(o8_bits(x), o8_round_about_128(rank - 128.0F, 1, dither));
+    return o8_zero_where_zero(o8_bits(x), o8_round_about_128(rank - 128.0F, o8_splat(1), dither));
 }
 
 /* An entry is (9 * place + offset) * unit, where place = m * (1 + (k + 0.5) / n) for m = 2^(i + 1).
@@ -98,13 +103,18 @@ typedef struct o8_dynamic_decades {
 O8_TABLE o8_dynamic_decades o8_signed_decades = O8_DECADES(1.0F, 257.0F);
 O8_TABLE o8_dynamic_decades o8_unsigned_decades = O8_DECADES(1.5F, 256.5F);
 
-O8_FN o8_f o8_dynamic_decode(o8_u code, o8_scale scale, bool is_signed) {
+O8_FN o8_decoder o8_dynamic_decoder(o8_scale scale) {
+    o8_decoder decoder = {scale.top, o8_splat_u(0)};
+    return decoder;
+}
+
+O8_FN o8_f o8_dynamic_decode(o8_u code, o8_decoder decoder, bool is_signed) {
     const o8_dynamic_decades *decades = is_signed ? &o8_signed_decades : &o8_unsigned_decades;
     o8_f rank = is_signed ? o8_to_float(code) - 127.0F : o8_to_float(code);
     o8_f place = is_signed ? o8_fma(o8_abs(rank), o8_splat(2), o8_splat(1)) : rank + 1.5F;
     o8_u decade = o8_bits(place) >> 23;
     o8_f value = o8_fma(place, o8_splat(9), o8_lookup8(decades->offset, decade)) *
-                 o8_lookup8(decades->unit, decade) * o8_bits_float(scale.top);
+                 o8_lookup8(decades->unit, decade) * o8_from_bits(decoder.unit);
     return is_signed ? o8_with_sign(value, o8_bits(rank)) : value;
 }
 

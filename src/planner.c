@@ -1,5 +1,5 @@
 #include "src/planner.h"
-#include "kernels/rules/table.h"
+#include "kernels/catalog.h"
 #include "src/error.h"
 #include "src/state.h"
 #include "src/tensor.h"
@@ -40,29 +40,26 @@ static o8_status find_group(planner *self, const o8_options *options, const grou
     return O8_OK;
 }
 
-static bool is_regular(const o8_job *job, const o8_session *session) {
-    uintptr_t addresses = (uintptr_t)job->weight.data | (uintptr_t)job->grad;
-    for (int s = 0; s < O8_MAX_STATES; s++) addresses |= (uintptr_t)job->state.values[s];
-    bool rounds_by_default =
-        job->weight.dtype == O8_F32 || job->weight.rounding == O8_ROUND_STOCHASTIC;
-    return rounds_by_default && (addresses & (uintptr_t)(session->alignment - 1)) == 0 &&
-           (job->state.row_length & (session->chunk - 1)) == 0;
-}
+/* Three bits for each but the variant. */
+#define KEY(variant, storage, weight, grad, rounding)                                              \
+    ((unsigned)(variant) << 12 | (storage) << 9 | (weight) << 6 | (grad) << 3 | (rounding))
 
-static bool has_dtypes_of(const o8_job *job, o8_flavour regular) {
-    return job->weight.dtype == o8_regular_weight(regular) &&
-           job->grad_dtype == o8_regular_grad(regular, job->grad_dtype);
-}
-
-static o8_flavour flavour_of(const o8_job *job, const o8_state *state, const o8_session *session) {
-    if (state->bits == 64) return O8_FLAVOUR_f64;
-    o8_storage storage = state->count ? o8_state_storage(state) : O8_STORE_ADAPTIVE;
-    if (storage == O8_STORE_PLAIN) return O8_FLAVOUR_plain;
-    if (storage == O8_STORE_DYNAMIC) return O8_FLAVOUR_dynamic;
-    if (!is_regular(job, session)) return O8_FLAVOUR_adaptive;
-    o8_flavour flavour = 0;
-    while (flavour < O8_FLAVOUR_adaptive && !has_dtypes_of(job, flavour)) flavour++;
-    return flavour;
+static int choose_kernel(o8_job *job, const o8_rule_spec *spec, const o8_backend *backend) {
+    if (job->weight.dtype == O8_F64) return O8_FIRST_F64_KERNEL + job->variant;
+    int variant = job->variant < O8_KERNEL_VARIANT_COUNT ? job->variant : O8_VARIANT_adamw;
+    int general = O8_FIRST_GENERAL_KERNEL + variant * O8_STORAGES + job->storage;
+    if (backend->align_job) {
+        o8_formats formats = o8_formats_of(spec, job->storage);
+        if (!backend->align_job(job, &formats)) return general;
+    }
+#define CASE(name, variant, storage, weight, grad, rounding)                                       \
+    case KEY(O8_VARIANT_##variant, O8_STORE_##storage, O8_##weight, O8_##grad,                     \
+             O8_ROUND_##rounding):                                                                 \
+        return O8_NUMBER_OF_##name;
+    switch (KEY(variant, job->storage, job->weight.dtype, job->grad_dtype, job->weight.rounding)) {
+        O8_SPECIALIZED_KERNELS(CASE)
+    default: return general;
+    }
 }
 
 static o8_status fill_job(planner *self, const o8_param *param, size_t index) {
@@ -82,8 +79,9 @@ static o8_status fill_job(planner *self, const o8_param *param, size_t index) {
         .options = of_param->index,
         .grad_dtype = (uint8_t)tensor->grad_dtype,
         .variant = (uint8_t)of_param->variant.index,
+        .storage = param->state->count ? o8_state_storage(param->state) : O8_STORE_ADAPTIVE,
     };
-    job->flavour = (uint8_t)flavour_of(job, param->state, self->session);
+    job->kernel = (uint16_t)choose_kernel(job, &of_param->variant.spec, self->session->backend);
     return O8_OK;
 }
 
@@ -91,20 +89,17 @@ static int64_t tiles_of(const o8_job *job) {
     return job->header ? o8_tile_count(job->state.rows, job->state.row_length) : 0;
 }
 
-static int kernel_of(const o8_job *job) { return job->flavour * O8_VARIANT_COUNT + job->variant; }
-
 /* A counting sort by kernel, so that CUDA launches each kernel once. */
 static uint32_t fill_slots(const o8_table *table, uint32_t job_count) {
-    enum { KERNELS = O8_FLAVOUR_COUNT * O8_VARIANT_COUNT };
-    uint32_t next[KERNELS + 1] = {0};
+    uint32_t next[O8_KERNEL_COUNT + 1] = {0};
     for (uint32_t i = 0; i < job_count; i++)
-        next[kernel_of(&table->jobs[i]) + 1] += tiles_of(&table->jobs[i]) > 0;
-    for (int kernel = 0; kernel < KERNELS; kernel++) next[kernel + 1] += next[kernel];
-    uint32_t slot_count = next[KERNELS];
+        next[table->jobs[i].kernel + 1] += tiles_of(&table->jobs[i]) > 0;
+    for (int kernel = 0; kernel < O8_KERNEL_COUNT; kernel++) next[kernel + 1] += next[kernel];
+    uint32_t slot_count = next[O8_KERNEL_COUNT];
     for (uint32_t i = 0; i < job_count; i++) {
         const o8_job *job = &table->jobs[i];
         if (tiles_of(job) > 0)
-            table->slots[next[kernel_of(job)]++] = (o8_slot){0, i, job->variant, job->flavour};
+            table->slots[next[job->kernel]++] = (o8_slot){0, i, job->kernel, job->variant};
     }
     int64_t tiles = 0;
     for (o8_slot *slot = table->slots; slot < table->slots + slot_count; slot++) {

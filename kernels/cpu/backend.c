@@ -9,11 +9,6 @@
 
 enum { CACHE_LINE = 64, HUGE_PAGE = 2 << 20, TILE_GRAIN = 2, JOB_GRAIN = 256 };
 
-static o8_status open_cpu(o8_session *session) {
-    session->alignment = 1;
-    return o8_choose_isa(session);
-}
-
 static void close_cpu(o8_session *session) { (void)session; }
 
 static o8_status allocate(o8_session *session, void **memory, size_t bytes, o8_fill fill) {
@@ -55,14 +50,30 @@ typedef struct phase_call {
     o8_phase phase;
 } phase_call;
 
+/* All that a skipped step does. The blocks lie one after the other. */
+static void zero_gradients(const o8_job *job, int64_t first_block, int64_t end_block) {
+    size_t width = (size_t)o8_dtype_width(job->grad_dtype);
+    int64_t size = job->state.rows * job->state.row_length;
+    int64_t first = o8_cursor_over(&job->state, first_block, 0).at;
+    int64_t end = o8_cursor_over(&job->state, end_block, 0).at;
+    memset((char *)job->grad + (size_t)first * width, 0,
+           (size_t)((end < size ? end : size) - first) * width);
+}
+
 /* Tiles are counted from the job's first. */
 static void run_tiles_of_slot(const phase_call *call, const o8_slot *slot, int64_t first,
                               int64_t end) {
-    const o8_cpu_kernels *kernels =
-        slot->flavour == O8_FLAVOUR_f64 ? &o8_kernels_f64 : call->kernels;
+    bool is_f64 = slot->kernel >= O8_FIRST_F64_KERNEL;
+    const o8_cpu_kernels *kernels = is_f64 ? &o8_kernels_f64 : call->kernels;
+    if (call->phase == O8_APPLY && !is_f64 && call->plan->decisions[slot->job].skip) {
+        if (call->plan->config.zero_grad)
+            zero_gradients(&call->plan->jobs[slot->job], first * O8_TILE_BLOCKS,
+                           end * O8_TILE_BLOCKS);
+        return;
+    }
     if (call->phase == O8_APPLY) {
-        kernels->apply[slot->variant][slot->flavour](call->plan, slot->job, first * O8_TILE_BLOCKS,
-                                                     (int)(end - first) * O8_TILE_BLOCKS);
+        kernels->apply[is_f64 ? slot->variant : slot->kernel](
+            call->plan, slot->job, first * O8_TILE_BLOCKS, (int)(end - first) * O8_TILE_BLOCKS);
         return;
     }
     o8_measure_fn measure = call->phase == O8_MEASURE_GRADS ? kernels->measure_grad
@@ -71,11 +82,21 @@ static void run_tiles_of_slot(const phase_call *call, const o8_slot *slot, int64
         measure(call->plan, slot->job, tile * O8_TILE_BLOCKS);
 }
 
+static const o8_slot *slot_of_tile(const o8_plan *plan, int64_t tile) {
+    uint32_t first = 0;
+    for (uint32_t end = plan->slot_count; end - first > 1;) {
+        uint32_t middle = first + (end - first) / 2;
+        if (plan->slots[middle].first_tile <= tile)
+            first = middle;
+        else
+            end = middle;
+    }
+    return &plan->slots[first];
+}
+
 static void run_tiles(const void *context, int64_t first, int64_t end) {
     const phase_call *call = context;
-    const o8_plan *plan = call->plan;
-    for (const o8_slot *slot = &plan->slots[o8_find_slot(plan->slots, 0, plan->slot_count, first)];
-         first < end; slot++) {
+    for (const o8_slot *slot = slot_of_tile(call->plan, first); first < end; slot++) {
         int64_t stop = slot[1].first_tile < end ? slot[1].first_tile : end;
         run_tiles_of_slot(call, slot, first - slot->first_tile, stop - slot->first_tile);
         first = stop;
@@ -131,7 +152,7 @@ static o8_status count_rejects(o8_session *session, const o8_conversion *trial, 
     return convert(session, &counting);
 }
 
-const o8_backend o8_cpu_backend = {.open = open_cpu,
+const o8_backend o8_cpu_backend = {.open = o8_choose_isa,
                                    .close = close_cpu,
                                    .allocate = allocate,
                                    .release = release,

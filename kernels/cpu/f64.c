@@ -17,8 +17,8 @@ O8_CPU_KERNEL measure_grad(const o8_plan *plan, uint32_t job, int64_t first_bloc
     }
 O8_VARIANTS(DEFINE_KERNELS)
 
-#define APPLY(name, spec) {[O8_FLAVOUR_f64] = apply_##name},
-static const o8_apply_fn apply[O8_VARIANT_COUNT][O8_FLAVOUR_COUNT] = {O8_VARIANTS(APPLY)};
+#define APPLY(name, spec) apply_##name,
+static const o8_apply_fn apply[] = {O8_VARIANTS(APPLY)};
 
 #define MEASURE(name, spec) measure_##name,
 const o8_cpu_kernels o8_kernels_f64 = {

@@ -28,7 +28,6 @@ o8_status o8_choose_isa(o8_session *session) {
         if (!next->runs_here || (wanted != O8_ISA_BEST && wanted != next->isa)) continue;
         session->name = next->name;
         session->cpu_kernels = next->kernels;
-        session->chunk = next->kernels->chunk;
         return O8_OK;
     }
     session->failure = "this processor lacks the instruction set that device.isa asks for";

@@ -2,8 +2,9 @@
 #include "kernels/cpu/kernels.h"
 #include "kernels/phases/convert.h"
 #include "kernels/phases/measure.h"
+#include "kernels/phases/norm.h"
 
-extern const o8_apply_fn O8_FOR_ISA(o8_apply_)[O8_VARIANT_COUNT][O8_FLAVOUR_COUNT];
+extern const o8_apply_fn O8_FOR_ISA(o8_apply_)[];
 
 O8_CPU_KERNEL measure_grad(const o8_plan *plan, uint32_t job, int64_t first_block) {
     o8_measure_grad(plan, job, first_block);
@@ -20,8 +21,7 @@ O8_CPU_KERNEL convert(const o8_conversion *conversion, int64_t first_block, int 
 }
 
 #define MEASURE(name, spec) measure_##name,
-const o8_cpu_kernels O8_FOR_ISA(o8_kernels_) = {.chunk = O8_CHUNK,
-                                                .apply = O8_FOR_ISA(o8_apply_),
+const o8_cpu_kernels O8_FOR_ISA(o8_kernels_) = {.apply = O8_FOR_ISA(o8_apply_),
                                                 .measure_grad = measure_grad,
                                                 .measure_rule = {O8_VARIANTS(MEASURE)},
                                                 .convert = convert};

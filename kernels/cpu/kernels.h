@@ -3,16 +3,14 @@
 #define O8_CPU_KERNELS_H
 
 #include "kernels/backend.h"
-#include "kernels/rules/table.h"
+#include "kernels/catalog.h"
 
 typedef void (*o8_apply_fn)(const o8_plan *plan, uint32_t job, int64_t first_block,
                             int block_count);
 typedef void (*o8_measure_fn)(const o8_plan *plan, uint32_t job, int64_t first_block);
 
 typedef struct o8_cpu_kernels {
-    int chunk;
-    /* By variant and flavour. */
-    const o8_apply_fn (*apply)[O8_FLAVOUR_COUNT];
+    const o8_apply_fn *apply; /* by the kernel's number; for f64, by variant */
     o8_measure_fn measure_grad;
     o8_measure_fn measure_rule[O8_VARIANT_COUNT];
     void (*convert)(const o8_conversion *conversion, int64_t first_block, int block_count);
@@ -22,7 +20,7 @@ extern const o8_cpu_kernels o8_kernels_portable, o8_kernels_avx2, o8_kernels_avx
     o8_kernels_neon;
 extern const o8_cpu_kernels o8_kernels_f64;
 
-/* Fills in the session's name, kernels and chunk, or its failure. */
+/* Fills in the session's name and kernels, or its failure. */
 o8_status o8_choose_isa(o8_session *session);
 
 /* The build defines O8_ISA for the files that it compiles once for each instruction set. */

@@ -1,13 +1,17 @@
-// Every variant in every flavour.
-#include "kernels/cuda/kernels.cuh"
+// The specialized kernels of kernels/catalog.h. Half a warp takes a block, so that a thread has two
+// chunks in flight, and one run of the scales' arithmetic serves two blocks.
+#define O8_TEAM_THREADS 16
+#include "kernels/cuda/apply.cuh"
 
-#include "kernels/phases/apply.h"
+// Thread blocks on a multiprocessor. Four leave each thread 128 registers, and three 168.
+constexpr int o8_resident_blocks(o8_storage storage) {
+    return storage == O8_STORE_ADAPTIVE ? 4 : 3;
+}
 
-#define DEFINE_KERNEL(flavour, name, spec)                                                         \
-    O8_KERNEL o8_apply_##name##_##flavour(const __grid_constant__ o8_tile_launch launch) {         \
-        o8_work work = o8_share_of_tile(launch);                                                   \
-        o8_apply(&launch.plan, work.job, work.first_block, O8_WARP_BLOCKS, spec,                   \
-                 O8_FLAVOUR_##flavour);                                                            \
+#define DEFINE_KERNEL(name, variant, storage, ...)                                                 \
+    extern "C" __global__ __launch_bounds__(O8_THREADS,                                            \
+                                            o8_resident_blocks(O8_STORE_##storage)) void           \
+    name(const __grid_constant__ o8_tile_launch launch) {                                          \
+        o8_apply(launch, o8_spec_of_##variant(), O8_FIXED_PRECISIONS(storage, __VA_ARGS__));       \
     }
-#define DEFINE_KERNELS(name, spec) O8_FLOAT_FLAVOURS(DEFINE_KERNEL, name, spec)
-O8_VARIANTS(DEFINE_KERNELS)
+O8_SPECIALIZED_KERNELS(DEFINE_KERNEL)

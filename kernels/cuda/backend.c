@@ -13,8 +13,6 @@ static o8_status check(o8_session *session, CUresult result) {
 
 static o8_status open_device(o8_session *session) {
     session->name = "cuda";
-    session->chunk = O8_CUDA_CHUNK;
-    session->alignment = O8_CUDA_ALIGNMENT;
     session->failure = o8_cuda_enter(session->device.index, &session->pushed_context);
     return session->failure ? O8_UNAVAILABLE : O8_OK;
 }
@@ -142,6 +140,7 @@ const o8_backend o8_cuda_backend = {.open = open_device,
                                     .copy = copy,
                                     .wait = wait_for_all,
                                     .can_reach = can_reach,
+                                    .align_job = o8_cuda_align_job,
                                     .upload = upload,
                                     .run = run,
                                     .convert = convert,

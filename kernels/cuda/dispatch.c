@@ -1,6 +1,6 @@
 #include "kernels/cuda/dispatch.h"
+#include "kernels/catalog.h"
 #include "kernels/cuda/fatbins.h"
-#include "kernels/rules/table.h"
 
 #include <string.h>
 
@@ -27,17 +27,19 @@ CUresult o8_cuda_upload(uint64_t *target, const uint64_t *words, size_t count, C
 }
 
 static o8_cuda_kernel *tile_kernel(o8_phase phase, const o8_slot *slot) {
-#define APPLY(flavour, name) O8_CUDA_KERNEL(apply, o8_apply_##name##_##flavour),
-#define APPLY_ROW(name, spec)                                                                      \
-    {O8_FLOAT_FLAVOURS(APPLY, name) O8_CUDA_KERNEL(f64, o8_apply_##name##_f64)},
+#define SPECIALIZED(name, ...) O8_CUDA_KERNEL(apply, name),
+#define GENERAL(name, ...) O8_CUDA_KERNEL(apply_general, name),
+#define GENERALS(variant, spec) O8_GENERAL_KERNELS_OF(GENERAL, variant)
+#define F64(variant, spec) O8_CUDA_KERNEL(f64, o8_apply_##variant##_f64),
 #define MEASURE_ROW(name, spec)                                                                    \
     {O8_CUDA_KERNEL(measure, o8_measure_##name), O8_CUDA_KERNEL(f64, o8_measure_##name##_f64)},
-    static o8_cuda_kernel apply[][O8_FLAVOUR_COUNT] = {O8_VARIANTS(APPLY_ROW)};
+    static o8_cuda_kernel apply[O8_KERNEL_COUNT] = {
+        O8_SPECIALIZED_KERNELS(SPECIALIZED) O8_KERNEL_VARIANTS(GENERALS) O8_VARIANTS(F64)};
     static o8_cuda_kernel measure_rule[][2] = {O8_VARIANTS(MEASURE_ROW)};
     static o8_cuda_kernel measure_grads[] = {O8_CUDA_KERNEL(measure, o8_measure_grads),
                                              O8_CUDA_KERNEL(f64, o8_measure_grads_f64)};
-    if (phase == O8_APPLY) return &apply[slot->variant][slot->flavour];
-    bool is_f64 = slot->flavour == O8_FLAVOUR_f64;
+    if (phase == O8_APPLY) return &apply[slot->kernel];
+    bool is_f64 = slot->kernel >= O8_FIRST_F64_KERNEL;
     return phase == O8_MEASURE_GRADS ? &measure_grads[is_f64]
                                      : &measure_rule[slot->variant][is_f64];
 }

@@ -6,7 +6,7 @@
 #include "kernels/cuda/launch.h"
 #include "kernels/rules/table.h"
 
-static_assert(int{O8_WARP_SIZE} == O8_TEAM && int{O8_CUDA_CHUNK} == O8_CHUNK);
+static_assert(int{O8_CUDA_CHUNK} == O8_CHUNK);
 
 // dispatch.c finds each kernel by its name.
 #define O8_KERNEL extern "C" __global__ __launch_bounds__(O8_THREADS) void
@@ -14,22 +14,31 @@ static_assert(int{O8_WARP_SIZE} == O8_TEAM && int{O8_CUDA_CHUNK} == O8_CHUNK);
 // Passed through a shuffle, the number is known to be the same in all lanes. The compiler then
 // keeps what follows from it in uniform registers, and needs no check for divergence before a
 // collective.
-O8_FN int o8_warp_in_block() { return (int)o8_warp_broadcast(threadIdx.x / O8_TEAM); }
+O8_FN int o8_warp_in_block() { return (int)o8_warp_broadcast(threadIdx.x / O8_WARP_SIZE); }
 
 struct o8_work {
     uint32_t job;
     int64_t first_block;
 };
 
+// Each lane tries a slot, so that a thousand tensors take two loads in a row.
 O8_FN o8_work o8_work_of_tile(const o8_tile_launch &launch, int64_t tile) {
     const o8_slot *slots = launch.plan.slots;
-    const o8_slot &slot = slots[o8_find_slot(slots, launch.first_slot, launch.end_slot, tile)];
-    return {slot.job, (tile - slot.first_tile) * O8_TILE_BLOCKS};
+    o8_assume_global(slots);
+    uint32_t first = launch.first_slot;
+    O8_NO_UNROLL
+    for (uint32_t count = launch.end_slot - first; count > 1;) {
+        count = (count + O8_WARP_SIZE - 1) / O8_WARP_SIZE;
+        uint32_t tried = min(first + threadIdx.x % O8_WARP_SIZE * count, launch.end_slot - 1);
+        first = o8_warp_reduce<o8_maximum>(slots[tried].first_tile <= tile ? tried : first);
+    }
+    return {slots[first].job, (tile - slots[first].first_tile) * O8_TILE_BLOCKS};
 }
 
+// The warp's O8_WARP_BLOCKS blocks of the thread block's tile.
 O8_FN o8_work o8_share_of_tile(const o8_tile_launch &launch) {
     o8_work work = o8_work_of_tile(launch, launch.first_tile + blockIdx.x);
-    work.first_block += (int64_t)o8_warp_in_block() * O8_WARP_BLOCKS;
+    work.first_block += o8_warp_in_block() * O8_WARP_BLOCKS;
     return work;
 }
 

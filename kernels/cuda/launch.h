@@ -13,13 +13,24 @@ enum {
      * device. Measuring gives each warp a whole tile, which its order of sums requires. */
     O8_WARP_BLOCKS = O8_TILE_BLOCKS / O8_WARPS,
 
-    /* The regular flavours need rows of whole chunks, and aligned addresses. */
+    /* The specialized kernels need aligned addresses, and rows of whole chunks. Those that write
+     * floats need rows of whole interleaved groups of chunks. */
     O8_CUDA_CHUNK = 8,
-    O8_CUDA_ALIGNMENT = 16,
+    O8_CUDA_INTERLEAVED = 64,
 
     /* The length of o8_reject_counters, and so how many threads can count at once. */
     O8_REJECT_COUNTERS = 64
 };
+
+/* A chunk of bytes is one access of 8, and wider elements go 16 bytes at a time. */
+O8_HOST_FN bool o8_suits_vector_access(uintptr_t address, int width) {
+    return address % (width == 1 ? 8 : 16) == 0;
+}
+
+O8_HOST_FN bool o8_writes_floats(o8_storage storage, o8_floats weight) {
+    return storage == O8_STORE_PLAIN || weight.dtype == O8_F32 ||
+           weight.rounding == O8_ROUND_MASTER;
+}
 
 /* A run of slots that share a kernel. */
 typedef struct o8_tile_launch {

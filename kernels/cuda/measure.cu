@@ -2,6 +2,7 @@
 #include "kernels/cuda/kernels.cuh"
 
 #include "kernels/phases/measure.h"
+#include "kernels/phases/norm.h"
 
 O8_KERNEL o8_measure_grads(const __grid_constant__ o8_tile_launch launch) {
     o8_work work{};

@@ -20,24 +20,25 @@ using o8_minimum = cub::Min;
 
 constexpr unsigned O8_ALL_LANES = 0xffffffffU;
 
-// A whole warp reduces by shuffles, and the storage is empty.
+static __device__ __forceinline__ uint32_t o8_warp_broadcast(uint32_t value) {
+    return cub::ShuffleIndex<32>(value, 0, O8_ALL_LANES);
+}
+
+// A whole warp reduces without storage. CUB gives the result to lane 0 alone.
 template <class Operation>
 static __device__ __forceinline__ uint32_t o8_warp_reduce(uint32_t value) {
     cub::WarpReduce<uint32_t>::TempStorage storage;
-    return cub::WarpReduce<uint32_t>(storage).Reduce(value, Operation{});
+    return o8_warp_broadcast(cub::WarpReduce<uint32_t>(storage).Reduce(value, Operation{}));
 }
 
-// Only lane 0 gets the result of these two.
-static __device__ __forceinline__ uint32_t o8_warp_max(uint32_t value) {
-    return o8_warp_reduce<o8_maximum>(value);
-}
-
-static __device__ __forceinline__ uint32_t o8_warp_min(uint32_t value) {
-    return o8_warp_reduce<o8_minimum>(value);
-}
-
-static __device__ __forceinline__ uint32_t o8_warp_broadcast(uint32_t value) {
-    return cub::ShuffleIndex<32>(value, 0, O8_ALL_LANES);
+// Over each half of the warp, which reduces as a whole for one after the other. CUB's logical warps
+// would each have their own mask, and with it a check for divergence.
+template <class Operation>
+static __device__ __forceinline__ uint32_t o8_half_warp_reduce(uint32_t value, uint32_t neutral) {
+    bool upper = threadIdx.x & 16;
+    uint32_t of_lower = o8_warp_reduce<Operation>(upper ? neutral : value);
+    uint32_t of_upper = o8_warp_reduce<Operation>(upper ? value : neutral);
+    return upper ? of_upper : of_lower;
 }
 
 static __device__ __forceinline__ double o8_warp_shift_down(double value, int distance) {

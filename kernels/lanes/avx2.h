@@ -5,7 +5,6 @@
 #include <immintrin.h>
 
 enum { O8_WIDTH = 8, O8_PACK = 4 };
-#define O8_FEW_REGISTERS 1
 #include "kernels/lanes/vector.h"
 
 typedef o8_u o8_mask;
@@ -19,10 +18,12 @@ O8_FN o8_u o8_min_u(o8_u a, o8_u b) { return (o8_u)_mm256_min_epu32((__m256i)a, 
 O8_FN o8_u o8_max_u(o8_u a, o8_u b) { return (o8_u)_mm256_max_epu32((__m256i)a, (__m256i)b); }
 O8_FN o8_mask o8_less(o8_f a, o8_f b) { return (o8_u)(a < b); }
 O8_FN o8_mask o8_less_i(o8_u a, o8_u b) { return (o8_u)((o8_i)a < (o8_i)b); }
+O8_FN o8_mask o8_less_u(o8_u a, o8_u b) { return (o8_u)(a < b); }
 O8_FN o8_u o8_zero_where_zero(o8_u test, o8_u x) {
     return (o8_u)_mm256_sign_epi32((__m256i)x, (__m256i)test);
 }
 O8_FN o8_u o8_select_u(o8_mask mask, o8_u yes, o8_u no) { return (mask & yes) | (~mask & no); }
+O8_FN bool o8_any_lane(o8_mask mask) { return _mm256_movemask_ps((__m256)mask) != 0; }
 O8_FN int o8_count(o8_mask mask) { return __builtin_popcount(_mm256_movemask_ps((__m256)mask)); }
 
 O8_FN o8_f o8_select(o8_mask mask, o8_f yes, o8_f no) {
@@ -40,6 +41,20 @@ O8_FN uint32_t o8_max_lane(o8_u x) {
 }
 
 O8_FN uint32_t o8_min_lane(o8_u x) { return ~o8_max_lane(~x); }
+
+O8_FN __m256i o8_fold(__m256i a, __m256i b, bool least) {
+    return least ? _mm256_min_epu32(a, b) : _mm256_max_epu32(a, b);
+}
+
+O8_FN o8_u o8_fold_each(const o8_u *x, bool least) {
+    const __m256i *v = (const __m256i *)x;
+    __m256i a =
+        o8_fold(_mm256_unpacklo_epi32(v[0], v[1]), _mm256_unpackhi_epi32(v[0], v[1]), least);
+    __m256i b =
+        o8_fold(_mm256_unpacklo_epi32(v[2], v[3]), _mm256_unpackhi_epi32(v[2], v[3]), least);
+    a = o8_fold(_mm256_unpacklo_epi64(a, b), _mm256_unpackhi_epi64(a, b), least);
+    return (o8_u)o8_fold(a, _mm256_permute4x64_epi64(a, 0x4e), least);
+}
 
 O8_FN void o8_add_squares(double *sums, o8_f x) {
     __m256d low = _mm256_cvtps_pd(_mm256_castps256_ps128(x));

@@ -18,17 +18,34 @@ O8_FN o8_u o8_min_u(o8_u a, o8_u b) { return (o8_u)_mm512_min_epu32((__m512i)a, 
 O8_FN o8_u o8_max_u(o8_u a, o8_u b) { return (o8_u)_mm512_max_epu32((__m512i)a, (__m512i)b); }
 O8_FN o8_mask o8_less(o8_f a, o8_f b) { return _mm512_cmp_ps_mask(a, b, _CMP_LT_OQ); }
 O8_FN o8_mask o8_less_i(o8_u a, o8_u b) { return _mm512_cmplt_epi32_mask((__m512i)a, (__m512i)b); }
+O8_FN o8_mask o8_less_u(o8_u a, o8_u b) { return _mm512_cmplt_epu32_mask((__m512i)a, (__m512i)b); }
 O8_FN o8_u o8_zero_where_zero(o8_u test, o8_u x) {
     return (o8_u)_mm512_maskz_mov_epi32(_mm512_test_epi32_mask((__m512i)test, (__m512i)test),
                                         (__m512i)x);
 }
 O8_FN o8_f o8_select(o8_mask mask, o8_f yes, o8_f no) { return _mm512_mask_mov_ps(no, mask, yes); }
+O8_FN bool o8_any_lane(o8_mask mask) { return mask != 0; }
 O8_FN int o8_count(o8_mask mask) { return __builtin_popcount(mask); }
 O8_FN uint32_t o8_max_lane(o8_u x) { return _mm512_reduce_max_epu32((__m512i)x); }
 O8_FN uint32_t o8_min_lane(o8_u x) { return _mm512_reduce_min_epu32((__m512i)x); }
 
 O8_FN o8_u o8_select_u(o8_mask mask, o8_u yes, o8_u no) {
     return (o8_u)_mm512_mask_mov_epi32((__m512i)no, mask, (__m512i)yes);
+}
+
+O8_FN __m512i o8_fold(__m512i a, __m512i b, bool least) {
+    return least ? _mm512_min_epu32(a, b) : _mm512_max_epu32(a, b);
+}
+
+O8_FN o8_u o8_fold_each(const o8_u *x, bool least) {
+    const __m512i *v = (const __m512i *)x;
+    __m512i a =
+        o8_fold(_mm512_unpacklo_epi32(v[0], v[1]), _mm512_unpackhi_epi32(v[0], v[1]), least);
+    __m512i b =
+        o8_fold(_mm512_unpacklo_epi32(v[2], v[3]), _mm512_unpackhi_epi32(v[2], v[3]), least);
+    a = o8_fold(_mm512_unpacklo_epi64(a, b), _mm512_unpackhi_epi64(a, b), least);
+    a = o8_fold(a, _mm512_shuffle_i32x4(a, a, 0x4e), least);
+    return (o8_u)o8_fold(a, _mm512_shuffle_i32x4(a, a, 0xb1), least);
 }
 
 O8_FN o8_f o8_lookup8(const float *table, o8_u index) {
@@ -82,22 +99,27 @@ O8_FN void o8_pack_high16(void *bytes, const o8_u *lanes) {
 
 /* Masked moves keep a row's ragged end free of calls, which would spill every vector register. */
 #define O8_NATIVE_PARTIAL_COPY
-O8_FN __mmask64 o8_first_bytes(int count) { return count >= 64 ? ~0ULL : (1ULL << count) - 1; }
-
-O8_FN void o8_copy_in(char *padded, int capacity, const char *source, int bytes) {
-    O8_NO_UNROLL
-    for (int at = 0; at < capacity; at += 64) {
+O8_FN void o8_copy_in(char *padded, const char *source, int width, int count) {
+    __mmask64 mask = (1ULL << count) - 1;
+    O8_EACH_VECTOR (i) {
+        const char *line = source + 64 * i;
         __m512i part = _mm512_setzero_si512();
-        if (at < bytes) part = _mm512_maskz_loadu_epi8(o8_first_bytes(bytes - at), source + at);
-        _mm512_storeu_si512(padded + at, part);
+        if (width == 1 && i < 1) part = _mm512_maskz_loadu_epi8(mask, line);
+        if (width == 2 && i < 2) part = _mm512_maskz_loadu_epi16(mask >> 32 * i, line);
+        if (width == 4) part = _mm512_maskz_loadu_epi32(mask >> 16 * i, line);
+        _mm512_storeu_si512(padded + 64 * i, part);
     }
 }
 
-O8_FN void o8_copy_out(char *target, const char *padded, int bytes) {
-    O8_NO_UNROLL
-    for (int at = 0; at < bytes; at += 64)
-        _mm512_mask_storeu_epi8(target + at, o8_first_bytes(bytes - at),
-                                _mm512_loadu_si512(padded + at));
+O8_FN void o8_copy_out(char *target, const char *padded, int width, int count) {
+    __mmask64 mask = (1ULL << count) - 1;
+    O8_EACH_VECTOR (i) {
+        if (i >= width) break;
+        __m512i line = _mm512_loadu_si512(padded + 64 * i);
+        if (width == 1) _mm512_mask_storeu_epi8(target, mask, line);
+        if (width == 2) _mm512_mask_storeu_epi16(target + 64 * i, mask >> 32 * (i % 2), line);
+        if (width == 4) _mm512_mask_storeu_epi32(target + 64 * i, mask >> 16 * i, line);
+    }
 }
 
 #endif

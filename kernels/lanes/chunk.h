@@ -4,6 +4,17 @@
 
 #include "kernels/lanes/lanes.h"
 
+#ifndef O8_ON_CUDA
+O8_FN o8_u o8_computed_once(o8_u x) { return x; }
+O8_FN o8_u o8_zero_where_no_code(o8_u code, o8_u bits) { return o8_zero_where_zero(code, bits); }
+
+O8_FN uint32_t o8_lane(const o8_u *x, int lane) {
+    uint32_t value;
+    memcpy(&value, (const char *)x + sizeof value * (size_t)lane, sizeof value);
+    return value;
+}
+#endif
+
 O8_FN o8_f o8_abs(o8_f x) { return o8_from_bits(o8_bits(x) & ~O8_SIGN_BIT); }
 
 O8_FN o8_f o8_with_sign(o8_f magnitude, o8_u sign_in_top_bit) {
@@ -11,6 +22,15 @@ O8_FN o8_f o8_with_sign(o8_f magnitude, o8_u sign_in_top_bit) {
 }
 
 O8_FN o8_mask o8_is_finite(o8_f x) { return o8_less(o8_abs(x), o8_splat(INFINITY)); }
+
+/* Sets O8_WIDTH doubles. */
+O8_FN void o8_add_widened(double *sums, o8_f a, o8_f b) {
+    const o8_u first = o8_bits(a);
+    const o8_u second = o8_bits(b);
+    for (int lane = 0; lane < O8_WIDTH; lane++)
+        sums[lane] =
+            (double)o8_bits_float(o8_lane(&first, lane)) + o8_bits_float(o8_lane(&second, lane));
+}
 
 O8_FN void o8_unpack(o8_u *lanes, const void *bytes, int width) {
     if (width == 4)
@@ -35,8 +55,8 @@ O8_FN void o8_store(void *array, int width, o8_place place, const o8_u *lanes) {
 
 /* Zero in those lanes of the chunk's vector `i` that lie past the end of the block. */
 O8_FN o8_f o8_clear_padding(o8_f x, o8_place place, int i) {
-    o8_u left = o8_splat_u((uint32_t)(place.left - i * O8_WIDTH));
     if (o8_is_whole(place)) return x;
+    o8_u left = o8_splat_u((uint32_t)(place.left - o8_offset_of_vector(place, i)));
     return o8_select(o8_less_i(o8_iota(), left), x, o8_splat(0));
 }
 

@@ -28,6 +28,12 @@
 #define O8_NO_UNROLL _Pragma("GCC unroll 1")
 #endif
 
+#ifdef __CUDACC__
+#define O8_UNROLL_4_ON_CUDA _Pragma("unroll 4")
+#else
+#define O8_UNROLL_4_ON_CUDA
+#endif
+
 #ifdef __cplusplus
 #define O8_ZERO                                                                                    \
     {}
@@ -59,6 +65,15 @@ O8_FN float o8_bits_float(uint32_t bits) {
     float value;
     __builtin_memcpy(&value, &bits, sizeof value);
     return value;
+#endif
+}
+
+/* `high` has nothing in its low half. */
+O8_FN uint32_t o8_with_high_half(uint32_t x, uint32_t high) {
+#ifdef __CUDACC__
+    return __byte_perm(x, high, 0x7610);
+#else
+    return (x & 0xffffU) | high;
 #endif
 }
 

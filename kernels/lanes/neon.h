@@ -18,12 +18,19 @@ O8_FN o8_u o8_min_u(o8_u a, o8_u b) { return vminq_u32(a, b); }
 O8_FN o8_u o8_max_u(o8_u a, o8_u b) { return vmaxq_u32(a, b); }
 O8_FN o8_mask o8_less(o8_f a, o8_f b) { return vcltq_f32(a, b); }
 O8_FN o8_mask o8_less_i(o8_u a, o8_u b) { return vcltq_s32((int32x4_t)a, (int32x4_t)b); }
+O8_FN o8_mask o8_less_u(o8_u a, o8_u b) { return vcltq_u32(a, b); }
 O8_FN o8_u o8_zero_where_zero(o8_u test, o8_u x) { return vtstq_u32(test, test) & x; }
 O8_FN o8_f o8_select(o8_mask mask, o8_f yes, o8_f no) { return vbslq_f32(mask, yes, no); }
 O8_FN o8_u o8_select_u(o8_mask mask, o8_u yes, o8_u no) { return vbslq_u32(mask, yes, no); }
+O8_FN bool o8_any_lane(o8_mask mask) { return vmaxvq_u32(mask) != 0; }
 O8_FN int o8_count(o8_mask mask) { return -vaddvq_s32((int32x4_t)mask); }
 O8_FN uint32_t o8_max_lane(o8_u x) { return vmaxvq_u32(x); }
 O8_FN uint32_t o8_min_lane(o8_u x) { return vminvq_u32(x); }
+
+O8_FN o8_u o8_fold_each(const o8_u *x, bool least) {
+    return least ? vpminq_u32(vpminq_u32(x[0], x[1]), vpminq_u32(x[2], x[3]))
+                 : vpmaxq_u32(vpmaxq_u32(x[0], x[1]), vpmaxq_u32(x[2], x[3]));
+}
 
 O8_FN o8_f o8_lookup8(const float *table, o8_u index) {
     uint8x16x2_t bytes = {{(uint8x16_t)vld1q_f32(table), (uint8x16_t)vld1q_f32(table + 4)}};

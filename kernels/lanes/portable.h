@@ -4,8 +4,18 @@
 
 #include <string.h>
 
-enum { O8_WIDTH = 1, O8_PACK = 1 };
+enum { O8_WIDTH = 1, O8_PACK = 1, O8_BATCH = 1 };
 #include "kernels/lanes/scalar.h"
+
+O8_FN o8_u o8_to_byte(o8_f x) { return x > 0 ? (uint32_t)x : 0; }
+O8_FN void o8_add_squares(double *sums, o8_f x) { *sums += (double)x * (double)x; }
+O8_FN o8_f o8_min(o8_f a, o8_f b) { return a < b ? a : b; }
+O8_FN o8_f o8_max(o8_f a, o8_f b) { return a > b ? a : b; }
+O8_FN o8_f o8_max_abs(o8_f a, o8_f x) { return o8_max(a, fabsf(x)); }
+O8_FN o8_u o8_fold_each(const o8_u *x, bool least) {
+    (void)least;
+    return *x;
+}
 
 O8_FN o8_u o8_add_low16(o8_u a, o8_u b) { return (a & 0xffff0000U) | ((a + b) & 0xffffU); }
 

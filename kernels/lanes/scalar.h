@@ -21,27 +21,15 @@ O8_FN o8_u o8_min_u(o8_u a, o8_u b) { return a < b ? a : b; }
 O8_FN o8_u o8_max_u(o8_u a, o8_u b) { return a > b ? a : b; }
 O8_FN o8_mask o8_less(o8_f a, o8_f b) { return a < b; }
 O8_FN o8_mask o8_less_i(o8_u a, o8_u b) { return (int32_t)a < (int32_t)b; }
+O8_FN o8_mask o8_less_u(o8_u a, o8_u b) { return a < b; }
 O8_FN o8_u o8_zero_where_zero(o8_u test, o8_u x) { return test ? x : 0; }
 O8_FN o8_f o8_select(o8_mask mask, o8_f yes, o8_f no) { return mask ? yes : no; }
 O8_FN o8_u o8_select_u(o8_mask mask, o8_u yes, o8_u no) { return mask ? yes : no; }
+O8_FN bool o8_any_lane(o8_mask mask) { return mask; }
 O8_FN int o8_count(o8_mask mask) { return mask; }
 
 O8_FN o8_f o8_lookup8(const float *table, o8_u index) { return table[index & 7]; }
 O8_FN uint32_t o8_max_lane(o8_u x) { return x; }
 O8_FN uint32_t o8_min_lane(o8_u x) { return x; }
-
-#ifdef __CUDACC__
-O8_FN o8_u o8_to_byte(o8_f x) { return __float2uint_rz(x); }
-O8_FN void o8_add_squares(double *sums, o8_f x) { *sums = fma((double)x, (double)x, *sums); }
-O8_FN o8_f o8_min(o8_f a, o8_f b) { return fminf(a, b); }
-O8_FN o8_f o8_max(o8_f a, o8_f b) { return fmaxf(a, b); }
-#else
-O8_FN o8_u o8_to_byte(o8_f x) { return x > 0 ? (uint32_t)x : 0; }
-O8_FN void o8_add_squares(double *sums, o8_f x) { *sums += (double)x * (double)x; }
-O8_FN o8_f o8_min(o8_f a, o8_f b) { return a < b ? a : b; }
-O8_FN o8_f o8_max(o8_f a, o8_f b) { return a > b ? a : b; }
-#endif
-
-O8_FN o8_f o8_max_abs(o8_f a, o8_f x) { return o8_max(a, fabsf(x)); }
 
 #endif

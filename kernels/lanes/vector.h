@@ -4,6 +4,8 @@
 
 #include <string.h>
 
+enum { O8_BATCH = O8_WIDTH < 8 ? O8_WIDTH : 8 };
+
 #define O8_REAL_MAX FLT_MAX
 #define O8_NATIVE_F16
 

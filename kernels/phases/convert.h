@@ -2,6 +2,7 @@
 #ifndef O8_PHASES_CONVERT_H
 #define O8_PHASES_CONVERT_H
 
+#include "kernels/phases/cursor.h"
 #include "kernels/phases/floats.h"
 #include "kernels/phases/state.h"
 
@@ -26,16 +27,26 @@ O8_FN int o8_admit(const o8_formats *formats, o8_f *value, o8_f eps, o8_f *numbe
     int rejected = 0;
     O8_EACH_STATE(formats->count,
                   value[s] = o8_admit_value(formats->state[s], value[s], &rejected));
-    o8_to_numbers(formats, value, eps, number);
+    o8_to_numbers(formats, value, eps, NULL, number);
     O8_EACH_STATE(o8_scaled_states(formats), number[s] = o8_admit_number(number[s], &rejected));
     return rejected;
+}
+
+O8_FN void o8_encode_block(const o8_blocks *state, const o8_formats *formats,
+                           const o8_cursor *cursor, const o8_pending *pending, o8_extents extents) {
+    o8_scales scales;
+    extents = o8_extents_of_team(formats, extents);
+    const o8_encoders encoders = o8_settle_scales(&scales, formats, &extents, NULL);
+    o8_store_scales(state, formats, cursor->block, &scales, 0);
+    O8_EACH_CHUNK (chunk, cursor)
+        o8_store_state(state, formats, o8_place_of(cursor, chunk), &pending[chunk], &encoders,
+                       o8_round_state_to_nearest());
 }
 
 O8_FN void o8_encode_blocks(const o8_conversion *conversion, const o8_formats *formats,
                             o8_cursor cursor) {
     const o8_blocks state = conversion->state;
     const o8_f eps = o8_splat((float)conversion->ratio_eps);
-    const o8_dithering nearest = O8_ZERO;
     const bool writes = conversion->direction == O8_ENCODE;
     o8_floats plain[O8_MAX_STATES];
     O8_EACH_STATE(O8_MAX_STATES, plain[s] = o8_plain_floats(conversion->plain[s].data,
@@ -43,32 +54,28 @@ O8_FN void o8_encode_blocks(const o8_conversion *conversion, const o8_formats *f
     int rejected = 0;
     O8_EACH_BLOCK (&cursor) {
         o8_extents extents = o8_empty_extents();
-        o8_pending pending;
+        o8_pending pending[O8_OWN_CHUNKS];
         O8_EACH_CHUNK (chunk, &cursor) {
-            o8_place place = o8_place_of(&cursor, chunk, false);
             o8_f loaded[O8_MAX_STATES][O8_PACK] = O8_ZERO;
-            o8_f number[O8_PACK][O8_MAX_STATES] = O8_ZERO;
-            O8_EACH_STATE(formats->count, o8_load_floats(loaded[s], &plain[s], place));
+            O8_EACH_STATE(formats->count,
+                          o8_load_floats(loaded[s], &plain[s], o8_place_of(&cursor, chunk)));
             O8_EACH_VECTOR (i) {
                 o8_f value[O8_MAX_STATES] = {loaded[0][i], loaded[1][i], loaded[2][i]};
-                rejected += o8_admit(formats, value, eps, number[i]);
+                o8_f number[O8_MAX_STATES] = O8_ZERO;
+                rejected += o8_admit(formats, value, eps, number);
+                o8_stage_state(&pending[chunk], &extents, formats, i, number);
             }
-            if (writes) o8_hand_in(&pending, &extents, &state, formats, chunk, place, number);
         }
-        if (!writes) continue;
-        o8_block_bounds bounds = o8_bound_block(formats, &extents);
-        o8_encoders encoders = o8_settle_scales(&state, formats, cursor.block, &bounds, NULL);
-        o8_encode_block(&state, formats, &cursor, &pending, &encoders, &nearest, false);
+        if (writes) o8_encode_block(&state, formats, &cursor, pending, extents);
     }
     if (rejected && conversion->rejected) o8_atomic_add(conversion->rejected, (uint64_t)rejected);
 }
 
 O8_FN void o8_store_values(const o8_floats *plain, o8_place place,
                            o8_f value[O8_PACK][O8_MAX_STATES], int s) {
-    o8_dither unused = o8_no_dither(0);
     o8_f column[O8_PACK];
     O8_EACH_VECTOR (i) column[i] = value[i][s] + 0.0F; /* no -0 */
-    if (plain->data) o8_store_floats(plain, place, column, &unused);
+    if (plain->data) o8_store_floats(plain, place, column, o8_no_dither(0));
 }
 
 O8_FN void o8_decode_blocks(const o8_conversion *conversion, const o8_formats *formats,
@@ -79,11 +86,14 @@ O8_FN void o8_decode_blocks(const o8_conversion *conversion, const o8_formats *f
     O8_EACH_STATE(O8_MAX_STATES, plain[s] = o8_plain_floats(conversion->plain[s].data,
                                                             conversion->plain[s].dtype));
     O8_EACH_BLOCK (&cursor) {
-        o8_block_scales scales = o8_load_scales(&state, formats, cursor.block);
+        o8_scales scales = o8_load_scales(&state, formats, cursor.block);
+        o8_decoders decoders = o8_decoders_of(formats, &scales);
         O8_EACH_CHUNK (chunk, &cursor) {
-            o8_place place = o8_place_of(&cursor, chunk, false);
+            o8_place place = o8_place_of(&cursor, chunk);
             o8_f value[O8_PACK][O8_MAX_STATES] = O8_ZERO;
-            o8_load_state(value, &state, formats, &scales, eps, place);
+            o8_staged_state staged;
+            o8_fetch_state(&staged, &state, formats, place);
+            o8_read_state(value, &staged, &state, formats, &decoders, eps, place);
             O8_EACH_STATE(formats->count, o8_store_values(&plain[s], place, value, s));
         }
     }
@@ -92,13 +102,12 @@ O8_FN void o8_decode_blocks(const o8_conversion *conversion, const o8_formats *f
 O8_FN void o8_copy_blocks(const o8_conversion *conversion, o8_cursor cursor) {
     const o8_floats source = conversion->plain[0];
     const o8_floats target = conversion->plain[1];
-    o8_dither nearest = o8_no_dither(0);
     O8_EACH_BLOCK (&cursor) {
         O8_EACH_CHUNK (chunk, &cursor) {
-            o8_place place = o8_place_of(&cursor, chunk, false);
+            o8_place place = o8_place_of(&cursor, chunk);
             o8_f x[O8_PACK];
             o8_load_floats(x, &source, place);
-            o8_store_floats(&target, place, x, &nearest);
+            o8_store_floats(&target, place, x, o8_no_dither(0));
         }
     }
 }

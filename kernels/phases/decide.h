@@ -48,8 +48,14 @@ O8_FN void o8_decide_job(const o8_plan *plan, uint32_t job_index, bool final) {
     const o8_job *job = &plan->jobs[job_index];
     o8_decision *decision = &plan->decisions[job_index];
     o8_verdict verdict = o8_verdict_of(plan);
-    decision->skip = verdict.skip || !job->header;
-    if (decision->skip) return;
+    if (verdict.skip || !job->header) {
+        /* All of it, since kernels load the coefficients without waiting for the flag. */
+        const o8_decision nothing = O8_ZERO;
+        *decision = nothing;
+        decision->skip = true;
+        return;
+    }
+    decision->skip = false;
 
     const o8_options *options = &plan->options[job->options];
     const o8_occasion occasion = {options, job->header->step + 1};
@@ -75,7 +81,7 @@ O8_FN void o8_decide_job(const o8_plan *plan, uint32_t job_index, bool final) {
     default: break;
     }
     if (k[O8_EPS] < O8_SMALLEST_EPS) k[O8_EPS] = O8_SMALLEST_EPS;
-    o8_store_coefficients(decision, k, job->flavour == O8_FLAVOUR_f64);
+    o8_store_coefficients(decision, k, job->weight.dtype == O8_F64);
     if (!final) return;
 
     for (int quantity = 0; quantity < O8_QUANTITIES; quantity++)

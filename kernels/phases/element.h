@@ -6,6 +6,7 @@
 
 O8_FN void o8_set_element(o8_element *element, o8_f weight, o8_f stored_grad, const o8_f *k) {
     element->weight = weight;
+    element->watch = NULL;
     element->bare_grad = stored_grad * k[O8_GRAD_SCALE];
     element->grad = o8_fma(k[O8_COUPLED_DECAY], weight, element->bare_grad);
 }

@@ -7,43 +7,59 @@
 #include "quant/dither.h"
 #include "quant/half.h"
 
-O8_FN const void *o8_fetch_floats(o8_staging *staging, const o8_floats *floats, o8_place place) {
-    bool master = floats->rounding == O8_ROUND_MASTER;
-    return o8_fetch(staging, master ? floats->extra : floats->data,
-                    master || floats->dtype == O8_F32 ? 4 : 2, place);
+typedef struct o8_staged_floats {
+    o8_staging main, residual;
+} o8_staged_floats;
+
+/* The array that holds the leading bits. */
+O8_FN o8_floats o8_leading_floats(const o8_floats *floats) {
+    return floats->rounding == O8_ROUND_MASTER ? o8_plain_floats(floats->extra, O8_F32) : *floats;
 }
 
-O8_FN void o8_apply_residual(o8_u *half, const o8_floats *floats, o8_place place) {
-    int width = o8_residual_width(floats->rounding);
-    o8_staging staging;
+O8_FN int o8_float_width(const o8_floats *floats) { return floats->dtype == O8_F32 ? 4 : 2; }
+
+O8_FN void o8_fetch_floats(o8_staged_floats *staged, const o8_floats *floats, o8_place place) {
+    o8_floats leading = o8_leading_floats(floats);
+    int residual_width = o8_residual_width(floats->rounding);
+    o8_fetch(&staged->main, leading.data, o8_float_width(&leading), place);
+    if (residual_width) o8_fetch(&staged->residual, floats->extra, residual_width, place);
+}
+
+O8_FN void o8_apply_residual(o8_u *half, const void *bytes, int width) {
     o8_u residual[O8_PACK];
-    o8_unpack(residual, o8_fetch(&staging, floats->extra, width, place), width);
+    o8_unpack(residual, bytes, width);
     O8_EACH_VECTOR (i)
         half[i] = o8_add_residual(half[i], width == 1 ? residual[i] << 8 : residual[i] >> 16);
 }
 
-O8_FN void o8_read_floats(o8_f *x, const void *fetched, const o8_floats *floats, o8_place place) {
+O8_FN void o8_read_floats(o8_f *x, const o8_staged_floats *staged, const o8_floats *floats,
+                          o8_place place) {
+    o8_floats leading = o8_leading_floats(floats);
+    const void *bytes = o8_fetched(&staged->main, leading.data, o8_float_width(&leading), place);
+    int residual_width = o8_residual_width(floats->rounding);
     o8_u bits[O8_PACK];
-    bool has_residual = o8_residual_width(floats->rounding) > 0;
-    if (floats->dtype == O8_F32 || floats->rounding == O8_ROUND_MASTER) {
-        o8_unpack_u32(bits, fetched);
+    if (leading.dtype == O8_F32) {
+        o8_unpack_u32(bits, bytes);
         O8_EACH_VECTOR (i) x[i] = o8_from_bits(bits[i]);
         return;
     }
 #ifdef O8_NATIVE_F16
-    if (floats->dtype == O8_F16 && !has_residual) {
-        o8_unpack_f16(x, fetched);
+    if (floats->dtype == O8_F16 && !residual_width) {
+        o8_unpack_f16(x, bytes);
         return;
     }
 #endif
-    o8_unpack_high16(bits, fetched);
-    if (has_residual) o8_apply_residual(bits, floats, place);
+    o8_unpack_high16(bits, bytes);
+    if (residual_width)
+        o8_apply_residual(bits, o8_fetched(&staged->residual, floats->extra, residual_width, place),
+                          residual_width);
     O8_EACH_VECTOR (i) x[i] = o8_from_long_half(bits[i], floats->dtype);
 }
 
 O8_FN void o8_load_floats(o8_f *x, const o8_floats *floats, o8_place place) {
-    o8_staging staging;
-    o8_read_floats(x, o8_fetch_floats(&staging, floats, place), floats, place);
+    o8_staged_floats staged;
+    o8_fetch_floats(&staged, floats, place);
+    o8_read_floats(x, &staged, floats, place);
 }
 
 O8_FN void o8_store_words(void *array, o8_place place, const o8_f *x) {
@@ -54,10 +70,10 @@ O8_FN void o8_store_words(void *array, o8_place place, const o8_f *x) {
 
 /* Stores the residual, and leaves the rounded weights in `half`. */
 O8_FN void o8_split_off_residual(o8_u *half, const o8_floats *floats, o8_place place,
-                                 o8_dither *dither) {
+                                 o8_dither dither) {
     o8_u residual[O8_PACK];
     if (floats->rounding == O8_ROUND_RESIDUAL8) {
-        O8_EACH_VECTOR (i) half[i] += o8_dither_next(dither) >> 8;
+        O8_EACH_VECTOR (i) half[i] += o8_dither_at(dither, place, i) >> 8;
         O8_EACH_VECTOR (i) residual[i] = half[i] >> 8 & 0xffU;
         o8_store(floats->extra, 1, place, residual);
     } else {
@@ -67,9 +83,9 @@ O8_FN void o8_split_off_residual(o8_u *half, const o8_floats *floats, o8_place p
     O8_EACH_VECTOR (i) half[i] = o8_round_half_for_residual(half[i]);
 }
 
-O8_FN void o8_store_dithered_f16(void *array, o8_place place, const o8_f *x, o8_dither *dither) {
+O8_FN void o8_store_dithered_f16(void *array, o8_place place, const o8_f *x, o8_dither dither) {
     o8_f moved[O8_PACK];
-    O8_EACH_VECTOR (i) moved[i] = o8_dither_for_f16(x[i], o8_dither_next(dither));
+    O8_EACH_VECTOR (i) moved[i] = o8_dither_for_f16(x[i], o8_dither_at(dither, place, i));
 #ifdef O8_NATIVE_F16_TRUNCATION
     o8_staging staging;
     o8_pack_truncated_f16(o8_target(&staging, array, 2, place), moved);
@@ -79,6 +95,20 @@ O8_FN void o8_store_dithered_f16(void *array, o8_place place, const o8_f *x, o8_
     O8_EACH_VECTOR (i) half[i] = o8_to_long_f16(moved[i], false);
     o8_store(array, 2, place, half);
 #endif
+}
+
+O8_FN void o8_store_nearest(const o8_floats *floats, o8_place place, const o8_f *x) {
+#ifdef O8_NATIVE_BF16_ROUNDING
+    if (floats->dtype == O8_BF16) {
+        o8_staging staging;
+        o8_pack_nearest_bf16(o8_target(&staging, floats->data, 2, place), x);
+        o8_commit(&staging, floats->data, 2, place);
+        return;
+    }
+#endif
+    o8_u half[O8_PACK];
+    O8_EACH_VECTOR (i) half[i] = o8_round_half_to_even(o8_to_long_half(x[i], floats->dtype, true));
+    o8_store(floats->data, 2, place, half);
 }
 
 O8_FN bool o8_is_dithered_f16(const o8_floats *floats) {
@@ -91,7 +121,7 @@ O8_FN uint32_t o8_dither_base(const o8_floats *floats) {
 }
 
 O8_FN void o8_store_floats(const o8_floats *floats, o8_place place, const o8_f *x,
-                           o8_dither *dither) {
+                           o8_dither dither) {
     o8_u half[O8_PACK];
     if (floats->dtype == O8_F32) {
         o8_store_words(floats->data, place, x);
@@ -103,14 +133,14 @@ O8_FN void o8_store_floats(const o8_floats *floats, o8_place place, const o8_f *
     }
     if (floats->rounding == O8_ROUND_STOCHASTIC) {
         /* A NaN here was read as bf16 and left alone, so the sum cannot carry out of it. */
-        O8_EACH_VECTOR (i) half[i] = o8_bits(x[i]) + o8_dither_next(dither);
+        O8_EACH_VECTOR (i) half[i] = o8_bits(x[i]) + o8_dither_at(dither, place, i);
     } else if (o8_residual_width(floats->rounding)) {
         O8_EACH_VECTOR (i) half[i] = o8_to_long_half(x[i], floats->dtype, false);
         o8_split_off_residual(half, floats, place, dither);
     } else {
         if (floats->rounding == O8_ROUND_MASTER) o8_store_words(floats->extra, place, x);
-        O8_EACH_VECTOR (i)
-            half[i] = o8_round_half_to_even(o8_to_long_half(x[i], floats->dtype, true));
+        o8_store_nearest(floats, place, x);
+        return;
     }
     o8_store(floats->data, 2, place, half);
 }

@@ -1,54 +1,98 @@
-/* A job as a kernel holds it: in locals, with whatever its flavour fixes replaced by constants. */
+/* A job as a kernel holds it: in locals, with whatever the kernel fixes replaced by constants. */
 #ifndef O8_PHASES_OPERANDS_H
 #define O8_PHASES_OPERANDS_H
 
+#include "kernels/catalog.h"
 #include "kernels/phases/element.h"
 #include "kernels/phases/floats.h"
 #include "kernels/phases/state.h"
 
+/* The rule and its coefficients lie outside. Compilers must resolve the rule's function pointers
+ * early, to inline them, and cannot while they share a struct with arrays that loops index. */
 typedef struct o8_operands {
+    o8_formats formats;
     o8_floats weight, grad;
     o8_blocks state;
-    bool regular;
+    const o8_f *k;
+    uint32_t first_index; /* its low bits are all that the dither needs */
+    uint32_t dither_phase[O8_QUANTITIES];
 } o8_operands;
 
-O8_FN o8_storage o8_storage_of(o8_flavour flavour) {
-    if (flavour == O8_FLAVOUR_plain) return O8_STORE_PLAIN;
-    return flavour == O8_FLAVOUR_dynamic ? O8_STORE_DYNAMIC : O8_STORE_ADAPTIVE;
-}
-
-O8_FN o8_operands o8_operands_of(const o8_job *job, o8_flavour flavour) {
-    o8_operands operands = {job->weight, o8_plain_floats(job->grad, (o8_dtype)job->grad_dtype),
-                            job->state, flavour < O8_FLAVOUR_adaptive};
-    if (!operands.regular) return operands;
-    operands.weight.rounding = O8_ROUND_STOCHASTIC;
-    operands.weight.dtype = o8_regular_weight(flavour);
-    operands.grad.dtype = o8_regular_grad(flavour, operands.grad.dtype);
-    return operands;
-}
-
-O8_FN void o8_load_coefficients(o8_f *k, const o8_decision *decision) {
+O8_FN void o8_load_operands(o8_operands *operands, o8_f k[O8_COEFS], const o8_plan *plan,
+                            uint32_t job_index, const o8_rule_spec *rule, o8_precisions fixed) {
+    const o8_job *job = &plan->jobs[job_index];
+    const o8_decision *decision = &plan->decisions[job_index];
+    o8_assume_global(job);
+    o8_assume_global(decision);
+    operands->formats = o8_formats_of(rule, fixed.storage);
+    operands->weight = job->weight;
+    operands->grad = o8_plain_floats(job->grad, (o8_dtype)job->grad_dtype);
+    operands->state = job->state;
+    if (fixed.is_specialized) {
+        operands->weight.dtype = fixed.weight;
+        operands->weight.rounding = fixed.rounding;
+        operands->grad.dtype = fixed.grad;
+    }
     O8_UNROLL
     for (int i = 0; i < O8_COEFS; i++) k[i] = o8_splat(decision->k.f32[i]);
+    operands->k = k;
+    operands->first_index = (uint32_t)job->first_index;
+    O8_EACH_STATE(O8_MAX_STATES, operands->dither_phase[s] = decision->dither_phase[s]);
+    operands->dither_phase[O8_WEIGHT_QUANTITY] = decision->dither_phase[O8_WEIGHT_QUANTITY];
 }
 
-O8_FN void o8_load_elements(o8_element *elements, const o8_operands *operands,
-                            const o8_formats *formats, const o8_block_scales *scales, const o8_f *k,
-                            o8_place place) {
-    o8_staging weight_staging;
-    o8_staging grad_staging;
-    const void *weight_bytes = o8_fetch_floats(&weight_staging, &operands->weight, place);
-    const void *grad_bytes = o8_fetch_floats(&grad_staging, &operands->grad, place);
+O8_FN void o8_advance_array(void **array, int width, int64_t elements) {
+    *array = (char *)*array + elements * width;
+}
+
+/* Moves all arrays' starts on. */
+O8_FN void o8_advance_operands(o8_operands *operands, int64_t blocks, int64_t elements) {
+    const o8_formats *formats = &operands->formats;
+    o8_floats *weight = &operands->weight;
+    int extra_width = o8_extra_width(weight->rounding);
+    o8_advance_array(&weight->data, o8_float_width(weight), elements);
+    if (extra_width) o8_advance_array(&weight->extra, extra_width, elements);
+    o8_advance_array(&operands->grad.data, o8_float_width(&operands->grad), elements);
+    O8_EACH_STATE(formats->count,
+                  o8_advance_array(&operands->state.values[s],
+                                   o8_code_width(formats->state[s].code), elements));
+    if (o8_scale_words(formats)) operands->state.scales += blocks * o8_scale_words(formats);
+    operands->first_index += (uint32_t)elements;
+}
+
+/* A chunk's bytes, from all arrays. Fetching and reading are apart so that a GPU has all its loads
+ * under way before it waits for one. */
+typedef struct o8_staged {
+    o8_staged_floats weight, grad;
+    o8_staged_state state;
+} o8_staged;
+
+O8_FN void o8_fetch_chunk(o8_staged *staged, const o8_operands *operands, o8_place place) {
+    o8_fetch_floats(&staged->weight, &operands->weight, place);
+    o8_fetch_floats(&staged->grad, &operands->grad, place);
+    o8_fetch_state(&staged->state, &operands->state, &operands->formats, place);
+}
+
+O8_FN void o8_read_chunk(o8_element *elements, const o8_staged *staged, const o8_operands *operands,
+                         const o8_decoders *decoders, o8_place place) {
     o8_f state[O8_PACK][O8_MAX_STATES] = O8_ZERO;
     o8_f weight[O8_PACK];
     o8_f grad[O8_PACK];
-    o8_load_state(state, &operands->state, formats, scales, k[O8_PREVIOUS_EPS], place);
-    o8_read_floats(weight, weight_bytes, &operands->weight, place);
-    o8_read_floats(grad, grad_bytes, &operands->grad, place);
+    o8_read_state(state, &staged->state, &operands->state, &operands->formats, decoders,
+                  operands->k[O8_PREVIOUS_EPS], place);
+    o8_read_floats(weight, &staged->weight, &operands->weight, place);
+    o8_read_floats(grad, &staged->grad, &operands->grad, place);
     O8_EACH_VECTOR (i) {
-        o8_set_element(&elements[i], weight[i], grad[i], k);
+        o8_set_element(&elements[i], weight[i], grad[i], operands->k);
         O8_EACH_STATE(O8_MAX_STATES, elements[i].state[s] = state[i][s]);
     }
+}
+
+O8_FN void o8_load_chunk(o8_element *elements, const o8_operands *operands,
+                         const o8_decoders *decoders, o8_place place) {
+    o8_staged staged;
+    o8_fetch_chunk(&staged, operands, place);
+    o8_read_chunk(elements, &staged, operands, decoders, place);
 }
 
 #endif

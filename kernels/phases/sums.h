@@ -1,6 +1,6 @@
 /* Sums in one stated order, so that every back end gets the same bits. Term i is added to
  * accumulator i mod 256, in ascending order. Then accumulator j takes in j + 128, then j + 64, and
- * so on down to j + 1. */
+ * so on down to j + 1. That tree is the same if the accumulators are rotated. */
 #ifndef O8_PHASES_SUMS_H
 #define O8_PHASES_SUMS_H
 
@@ -10,6 +10,10 @@
 typedef struct o8_accumulators {
     double sum[O8_OWN_ELEMENTS];
 } o8_accumulators;
+
+O8_FN double *o8_accumulators_of(o8_accumulators *own, int chunk, int i) {
+    return &own->sum[chunk * O8_CHUNK + i * O8_WIDTH];
+}
 
 /* The whole team calls it, and member 0 gets the result. */
 O8_FN double o8_total(o8_accumulators *own) {

@@ -21,7 +21,7 @@ O8_HOOK_FN o8_f o8_adagrad_update(o8_element *element, const o8_f *k, unsigned w
     o8_f *sum = &element->state[0];
     /* Fresh state is zero and the sum only grows, so a lower bound serves as its first value. */
     *sum = o8_max(*sum, k[O8_ADAGRAD_INITIAL]) + element->grad * element->grad;
-    return o8_over_root(element->grad, *sum, k);
+    return o8_over_root(element, element->grad, *sum, k);
 }
 
 O8_FN o8_rule_spec o8_adagrad_rule(unsigned with) {

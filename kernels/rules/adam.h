@@ -42,7 +42,7 @@ O8_HOOK_FN o8_f o8_adam_update(o8_element *element, const o8_f *k, unsigned with
     *m = o8_average(*m, element->grad, k + O8_ADAM_BETA1);
     *v = o8_average(*v, element->grad * element->grad, k + O8_ADAM_BETA2);
     if (with & O8_HAS_AMSGRAD) *divisor = o8_max(*divisor, *v);
-    return o8_over_root(*m, *divisor, k);
+    return o8_over_root(element, *m, *divisor, k);
 }
 
 /* Also the start of the rules that build on Adam. */
@@ -53,6 +53,7 @@ O8_FN o8_rule_spec o8_adam_family(o8_rule rule, const char *name, unsigned has, 
     o8_set_state(&spec, 1, "exp_avg", O8_MEAN);
     /* A running maximum would keep every upward error of an 8-bit average. */
     if (with & O8_HAS_AMSGRAD) o8_set_state(&spec, 2, "exp_avg_sq", O8_LONG_SQUARES);
+    spec.follows_mean = true;
     spec.defaults = o8_adam_defaults;
     spec.prepare = o8_adam_prepare;
     spec.update = o8_adam_update;

@@ -38,13 +38,14 @@ O8_HOOK_FN o8_f o8_ademamix_update(o8_element *element, const o8_f *k, unsigned 
     o8_f fast = o8_adam_update(element, k, with);
     o8_f *slow = &element->state[2];
     *slow = o8_average(*slow, element->grad, k + O8_ADEMAMIX_BETA3);
-    return o8_fma(k[O8_ADEMAMIX_ALPHA], o8_over_root(*slow, element->state[0], k), fast);
+    return o8_fma(k[O8_ADEMAMIX_ALPHA], o8_over_root(element, *slow, element->state[0], k), fast);
 }
 
 O8_FN o8_rule_spec o8_ademamix_rule(unsigned with) {
     o8_rule_spec spec =
         o8_adam_family(O8_ADEMAMIX, "ademamix", O8_HAS_ALPHA | O8_HAS_SLOW_AVERAGE, with);
     o8_set_state(&spec, 2, "exp_avg_slow", O8_LONG_MEAN);
+    spec.follows_mean = false;
     spec.defaults = o8_ademamix_defaults;
     spec.prepare = o8_ademamix_prepare;
     spec.update = o8_ademamix_update;

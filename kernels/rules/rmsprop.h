@@ -35,7 +35,7 @@ O8_HOOK_FN o8_f o8_rmsprop_update(o8_element *element, const o8_f *k, unsigned w
     } else {
         *v = o8_average(*v, element->grad * element->grad, k + O8_RMSPROP_ALPHA);
     }
-    o8_f direction = o8_over_root(element->grad, *v, k);
+    o8_f direction = o8_over_root(element, element->grad, *v, k);
     if (!(with & O8_HAS_MOMENTUM)) return direction;
     o8_f *buffer = &element->state[with & O8_HAS_CENTERED ? 2 : 1];
     *buffer = o8_fma(k[O8_RMSPROP_MOMENTUM], *buffer, direction);

@@ -6,7 +6,7 @@
 #ifndef O8_RULES_RULE_H
 #define O8_RULES_RULE_H
 
-#include "kernels/lanes/lanes.h"
+#include "kernels/lanes/roots.h"
 #include "kernels/plan.h"
 #include "kernels/rules/powers.h"
 #include "quant/format.h"
@@ -31,6 +31,7 @@ typedef struct o8_element {
     o8_f bare_grad; /* unscaled and clipped */
     o8_f grad;      /* with coupled weight decay too */
     o8_f state[O8_MAX_STATES];
+    o8_watch *watch; /* for o8_over_root() */
 } o8_element;
 
 typedef struct o8_occasion {
@@ -47,6 +48,7 @@ typedef struct o8_rule_spec {
     int states;
     o8_kind kind[O8_MAX_STATES];
     const char *state_name[O8_MAX_STATES];
+    bool follows_mean; /* the direction is just state 1, an O8_MEAN, over the root */
 
     void (*defaults)(o8_options *options);
     /* k[O8_STEP] arrives as the learning rate, and k[O8_EPS] as eps. */
@@ -85,6 +87,15 @@ O8_FN o8_formats o8_formats_of(const o8_rule_spec *spec, o8_storage storage) {
     return formats;
 }
 
+O8_FN bool o8_takes_roots(const o8_rule_spec *spec) {
+    return spec->states > 0 && o8_holds_squares(spec->kind[0]);
+}
+
+/* Then state 0 is finite only if the gradient's square is, which spares a test of its own. */
+O8_FN bool o8_shows_bad_grads(const o8_rule_spec *spec) {
+    return o8_takes_roots(spec) && !(spec->with & O8_HAS_CENTERED);
+}
+
 /* An exponential average takes two coefficients in a row. 1 - beta is formed in double. */
 O8_FN void o8_set_average(double *k, double beta) {
     k[0] = beta;
@@ -97,8 +108,8 @@ O8_FN o8_f o8_average(o8_f average, o8_f x, const o8_f *k) {
 
 O8_FN o8_f o8_saturate(o8_f squares) { return o8_min(squares, o8_splat(O8_REAL_MAX)); }
 
-O8_FN o8_f o8_over_root(o8_f x, o8_f squares, const o8_f *k) {
-    return x / (o8_sqrt(squares) + k[O8_EPS]);
+O8_FN o8_f o8_over_root(const o8_element *element, o8_f x, o8_f squares, const o8_f *k) {
+    return o8_quotient(element->watch, x, o8_root(element->watch, squares), k[O8_EPS]);
 }
 
 #endif

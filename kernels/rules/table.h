@@ -13,7 +13,7 @@
 #include "kernels/rules/sgd.h"
 #include "kernels/rules/stable_adamw.h"
 
-#define O8_VARIANTS(X)                                                                             \
+#define O8_KERNEL_VARIANTS(X)                                                                      \
     X(adamw, o8_adamw_rule(0))                                                                     \
     X(adamw_amsgrad, o8_adamw_rule(O8_HAS_AMSGRAD))                                                \
     X(rmsprop, o8_rmsprop_rule(0))                                                                 \
@@ -22,15 +22,25 @@
     X(rmsprop_centered_momentum, o8_rmsprop_rule(O8_HAS_CENTERED | O8_HAS_MOMENTUM))               \
     X(sgd, o8_sgd_rule(0))                                                                         \
     X(sgd_momentum, o8_sgd_rule(O8_HAS_MOMENTUM))                                                  \
-    X(stable_adamw, o8_stable_adamw_rule(0))                                                       \
     X(lion, o8_lion_rule(0))                                                                       \
     X(adagrad, o8_adagrad_rule(0))                                                                 \
     X(ademamix, o8_ademamix_rule(0))                                                               \
-    X(lamb, o8_lamb_rule(0))                                                                       \
     X(lars, o8_lars_rule(0))                                                                       \
     X(lars_momentum, o8_lars_rule(O8_HAS_MOMENTUM))
 
+/* These differ from AdamW only in what they measure and decide, so its kernels apply them. */
+#define O8_VARIANTS_OF_ADAMW(X) X(stable_adamw, o8_stable_adamw_rule(0)) X(lamb, o8_lamb_rule(0))
+
+#define O8_VARIANTS(X) O8_KERNEL_VARIANTS(X) O8_VARIANTS_OF_ADAMW(X)
+
 #define O8_VARIANT_ID(name, spec) O8_VARIANT_##name,
 enum { O8_VARIANTS(O8_VARIANT_ID) O8_VARIANT_COUNT };
+
+#define O8_KERNEL_VARIANT_ID(name, spec) O8_KERNEL_VARIANT_##name,
+enum { O8_KERNEL_VARIANTS(O8_KERNEL_VARIANT_ID) O8_KERNEL_VARIANT_COUNT };
+
+#define O8_VARIANT_SPEC(name, spec)                                                                \
+    O8_FN o8_rule_spec o8_spec_of_##name(void) { return spec; }
+O8_KERNEL_VARIANTS(O8_VARIANT_SPEC)
 
 #endif

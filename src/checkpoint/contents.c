@@ -1,6 +1,6 @@
 /* Finds what no step could have written. Any code and any residual is possible. */
 #include "kernels/phases/percentile.h"
-#include "kernels/phases/state.h"
+#include "kernels/phases/scales.h"
 #include "src/checkpoint/checkpoint.h"
 
 /* Without an early exit, so that they are vectorised. */
@@ -24,7 +24,7 @@ static bool scales_are_sound(const uint32_t *words, size_t count, const o8_forma
     if (formats->state[0].code != O8_CODE_RANGE) return sound;
     size_t stride = (size_t)o8_scale_words(formats);
     for (size_t i = 0; i < count; i += stride) {
-        o8_block_scales block = {{words[i], words[i + 1]}};
+        o8_scales block = {{words[i], words[i + 1]}};
         o8_scale scale = o8_scale_of(&block, o8_format_of(O8_SQUARES, O8_STORE_ADAPTIVE), 0);
         sound &= (scale.top <= O8_LARGEST_ROOT) & (254 * scale.step <= scale.top);
     }

@@ -1,0 +1,161 @@
+// The apply phase on CUDA: decode, update, write the weight and encode, in one pass over memory.
+// This is the body of every o8_apply_ kernel that kernels/catalog.h names.
+//
+// A thread block takes a tile, and each team of threads takes some of its blocks, one in each turn
+// of the loop. Nothing is shared but the team's extents. docs/architecture.md says how to tune it.
+#ifndef O8_CUDA_APPLY_CUH
+#define O8_CUDA_APPLY_CUH
+
+#include "kernels/cuda/layout.cuh"
+#include "kernels/phases/update.h"
+
+enum { O8_TEAM_BLOCKS = O8_WARP_BLOCKS / (O8_WARP_SIZE / O8_TEAM) };
+
+// A thread's way through its team's blocks. The operands point at the block in hand.
+struct o8_walk {
+    o8_operands operands;
+    o8_cursor cursor;
+    bool regular, interleaved;
+    int start, lead; // for regular and for rotated places
+};
+
+O8_FN void o8_begin_walk(o8_walk &walk, const o8_job &job, int64_t warp_block,
+                         o8_precisions fixed) {
+    unsigned team = threadIdx.x % O8_WARP_SIZE / O8_TEAM;
+    walk.cursor = o8_cursor_over(&job.state, warp_block + team * O8_TEAM_BLOCKS, O8_TEAM_BLOCKS);
+    walk.regular = fixed.is_specialized;
+    walk.interleaved = o8_writes_floats(fixed.storage, walk.operands.weight);
+    walk.start = walk.regular ? (int)o8_computed_once(o8_regular_start(walk.interleaved)) : 0;
+    walk.lead = job.lead;
+    o8_advance_operands(&walk.operands, walk.cursor.block, walk.cursor.at + walk.start);
+}
+
+O8_FN void o8_walk_on(o8_walk &walk) {
+    o8_advance_operands(&walk.operands, 1, (unsigned)o8_block_length(&walk.cursor));
+    o8_next_block(&walk.cursor);
+}
+
+O8_FN o8_place o8_place_in(const o8_walk &walk, int chunk) {
+    int length = walk.cursor.blocks_left > 0 ? o8_block_length(&walk.cursor) : 0;
+    return walk.regular ? o8_regular_place((int)o8_computed_once(length - walk.start), chunk,
+                                           walk.interleaved)
+                        : o8_rotated_place(0, length, o8_chunk_offset(chunk),
+                                           (uint32_t)walk.cursor.at + walk.lead);
+}
+
+#define O8_EACH_OWN_CHUNK(chunk, place, walk)                                                      \
+    O8_UNROLL                                                                                      \
+    for (int chunk = 0; (chunk) < O8_OWN_CHUNKS; (chunk)++)                                        \
+        if (const o8_place place = o8_place_in(walk, chunk); o8_has_elements(place))
+
+// A thread that goes element by element waits for one array after the other. They are then in L2.
+O8_FN void o8_prefetch_next_block(o8_walk walk) {
+    o8_walk_on(walk);
+    const o8_operands &operands = walk.operands;
+    const o8_floats weight = o8_leading_floats(&operands.weight);
+    const int at = o8_chunk_offset(0);
+    if (walk.cursor.blocks_left <= 0 || at >= o8_block_length(&walk.cursor)) return;
+    o8_prefetch(weight.data, o8_float_width(&weight), at);
+    o8_prefetch(operands.grad.data, o8_float_width(&operands.grad), at);
+    O8_EACH_STATE(
+        operands.formats.count,
+        o8_prefetch(operands.state.values[s], o8_code_width(operands.formats.state[s].code), at));
+}
+
+// Gives the chunk's new weights, and stages its state. Returns the extents of that.
+O8_FN o8_extents o8_update_chunk(const o8_rule_spec *rule, const o8_operands &operands,
+                                 o8_place place, const o8_staged &staged,
+                                 const o8_decoders &decoders, float *weight, o8_pending &pending,
+                                 int &left_out) {
+    o8_element elements[O8_PACK];
+    o8_watch watch = o8_new_watch();
+    o8_extents extents = o8_empty_extents();
+    o8_read_chunk(elements, &staged, &operands, &decoders, place);
+    float direction[O8_PACK];
+    bool all_finite = o8_shows_bad_grads(rule) || o8_all_finite(elements);
+    o8_update_quickly(rule, &operands, place, elements, &watch, direction, &pending, &extents);
+    O8_EACH_VECTOR (i) weight[i] = o8_move(elements[i].weight, direction[i], operands.k);
+    bool in_range = !o8_takes_roots(rule) || o8_stayed_in_range(&watch, operands.k[O8_EPS]);
+    if (O8_LIKELY(all_finite & in_range)) return extents;
+
+    // With two chunks, there are no registers to keep what the quick update has decoded.
+    if (O8_OWN_CHUNKS > 1) {
+        asm volatile("" : : : "memory");
+        o8_load_chunk(elements, &operands, &decoders, place);
+    } else {
+        o8_read_chunk(elements, &staged, &operands, &decoders, place);
+    }
+    extents = o8_empty_extents();
+    left_out += o8_update_carefully(rule, &operands, place, elements, weight, &pending, &extents);
+    return extents;
+}
+
+// Returns how many elements were left out.
+O8_FN int o8_update_blocks(const o8_rule_spec *rule, o8_walk walk) {
+    const o8_operands &operands = walk.operands;
+    const o8_formats *formats = &operands.formats;
+    int left_out = 0;
+
+    // A team that runs out of blocks stays in the loop, since the whole warp reduces.
+    O8_NO_UNROLL
+    for (int turns = (int)o8_warp_broadcast(walk.cursor.blocks_left); turns > 0; turns--) {
+        const bool has_block = walk.cursor.blocks_left > 0;
+        const int64_t first = o8_place_in(walk, 0).at;
+
+        // Start every load of the turn.
+        o8_staged staged[O8_OWN_CHUNKS];
+        o8_scales old_scales = O8_ZERO;
+        if (has_block) old_scales = o8_load_scales(&operands.state, formats, 0);
+        O8_EACH_OWN_CHUNK (chunk, place, walk) o8_fetch_chunk(&staged[chunk], &operands, place);
+        if (!walk.regular) o8_prefetch_next_block(walk);
+
+        // Update, and write the weights.
+        const o8_decoders decoders = o8_decoders_of(formats, &old_scales);
+        const o8_dither dither = o8_dither_of(&operands, O8_WEIGHT_QUANTITY, first);
+        o8_pending pending[O8_OWN_CHUNKS];
+        o8_extents extents = o8_empty_extents();
+        O8_EACH_OWN_CHUNK (chunk, place, walk) {
+            float weight[O8_PACK];
+            o8_extents own = o8_update_chunk(rule, operands, place, staged[chunk], decoders, weight,
+                                             pending[chunk], left_out);
+            o8_join_extents(&extents, formats, &own);
+            o8_store_floats(&operands.weight, place, weight,
+                            o8_dither_after(dither, chunk * O8_TEAM * O8_CHUNK));
+        }
+
+        // Choose the block's scales, and write its state.
+        o8_scales scales;
+        extents = o8_extents_of_team(formats, extents);
+        const o8_encoders encoders = o8_settle_scales(&scales, formats, &extents, &old_scales);
+        if (has_block) o8_store_scales(&operands.state, formats, 0, &scales, 0);
+        const o8_state_dither state_dither = o8_state_dither_of(&operands, first);
+        O8_EACH_OWN_CHUNK (chunk, place, walk)
+            o8_store_state(&operands.state, formats, place, &pending[chunk], &encoders,
+                           o8_state_dither_after(state_dither, chunk * O8_TEAM * O8_CHUNK));
+        o8_walk_on(walk);
+    }
+    return left_out;
+}
+
+O8_FN void o8_apply(const o8_tile_launch &launch, o8_rule_spec rule, o8_precisions fixed) {
+    const o8_plan &plan = launch.plan;
+    const o8_work work = o8_share_of_tile(launch);
+    const o8_job &job = plan.jobs[work.job];
+    float k[O8_COEFS];
+    o8_walk walk;
+    if (!plan.decisions[work.job].skip) {
+        o8_load_operands(&walk.operands, k, &plan, work.job, &rule, fixed);
+        o8_begin_walk(walk, job, work.first_block, fixed);
+        o8_report_left_out(&plan, &job, o8_update_blocks(&rule, walk));
+    }
+    if (!plan.config.zero_grad) return;
+
+    // Each thread zeroes the gradients that it has read itself.
+    o8_load_operands(&walk.operands, k, &plan, work.job, &rule, fixed);
+    O8_NO_UNROLL
+    for (o8_begin_walk(walk, job, work.first_block, fixed); walk.cursor.blocks_left > 0;
+         o8_walk_on(walk))
+        O8_EACH_OWN_CHUNK (chunk, place, walk) o8_zero_grad(&walk.operands, place);
+}
+
+#endif

@@ -1,0 +1,70 @@
+/* What the apply phase does to one chunk. The loops around it are kernels/cuda/apply.cuh and
+ * kernels/cpu/apply.h. */
+#ifndef O8_PHASES_UPDATE_H
+#define O8_PHASES_UPDATE_H
+
+#include "kernels/phases/operands.h"
+
+/* True if every element is usable, with a square too small to carry any finite sum to infinity. */
+O8_FN bool o8_all_finite(const o8_element *elements) {
+    o8_f squares = elements[0].grad * elements[0].grad;
+    O8_EACH_VECTOR (i)
+        if (i > 0) squares = squares + elements[i].grad * elements[i].grad;
+    return o8_count(o8_less(squares, o8_splat(0x1p100F))) == O8_WIDTH;
+}
+
+O8_FN void o8_stage_element(const o8_operands *operands, o8_place place, int i,
+                            const o8_element *element, o8_pending *pending, o8_extents *extents) {
+    const o8_formats *formats = &operands->formats;
+    o8_f number[O8_MAX_STATES] = O8_ZERO;
+    o8_to_numbers(formats, element->state, operands->k[O8_EPS], element->watch, number);
+    O8_EACH_STATE(formats->count, number[s] = o8_clear_padding(number[s], place, i));
+    o8_stage_state(pending, extents, formats, i, number);
+}
+
+/* Gives the chunk's directions and stages its new state. That is right only if the gradients pass
+ * o8_all_finite() and the watch, if any, stays in range. */
+O8_FN void o8_update_quickly(const o8_rule_spec *rule, const o8_operands *operands, o8_place place,
+                             o8_element *elements, o8_watch *watch, o8_f *direction,
+                             o8_pending *pending, o8_extents *extents) {
+    O8_EACH_VECTOR (i) {
+        elements[i].watch = watch;
+        direction[i] = rule->update(&elements[i], operands->k, rule->with);
+        o8_stage_element(operands, place, i, &elements[i], pending, extents);
+    }
+}
+
+/* For any input. Gives the new weights, and returns how many elements were left out. */
+O8_FN int o8_update_carefully(const o8_rule_spec *rule, const o8_operands *operands, o8_place place,
+                              o8_element *elements, o8_f *weight, o8_pending *pending,
+                              o8_extents *extents) {
+    int left_out = O8_CHUNK;
+    O8_EACH_VECTOR (i) {
+        left_out -= o8_count(o8_advance_usable(rule, &elements[i], operands->k));
+        weight[i] = elements[i].weight;
+        o8_stage_element(operands, place, i, &elements[i], pending, extents);
+    }
+    return left_out;
+}
+
+/* For the chunk that starts at element `at` of the job. */
+O8_FN o8_dither o8_dither_of(const o8_operands *operands, int quantity, int64_t at) {
+    bool of_weight = quantity == O8_WEIGHT_QUANTITY;
+    return o8_dither_from(quantity, operands->dither_phase[quantity],
+                          operands->first_index + (uint32_t)at,
+                          of_weight ? o8_dither_base(&operands->weight) : O8_DITHER_PLUS_128);
+}
+
+O8_FN o8_state_dither o8_state_dither_of(const o8_operands *operands, int64_t at) {
+    o8_state_dither dither = {true,
+                              {o8_dither_of(operands, 0, at), o8_dither_of(operands, 1, at),
+                               o8_dither_of(operands, 2, at)}};
+    return dither;
+}
+
+O8_FN void o8_zero_grad(const o8_operands *operands, o8_place place) {
+    o8_u zeros[O8_PACK] = O8_ZERO;
+    o8_store(operands->grad.data, o8_float_width(&operands->grad), place, zeros);
+}
+
+#endif
