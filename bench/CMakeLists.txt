@@ -16,7 +16,14 @@ endif()
 add_executable(o8_bench_checkpoint checkpoint.c)
 target_link_libraries(o8_bench_checkpoint PRIVATE o8_bench_common OpenMP::OpenMP_C m)
 
+add_executable(o8_bench_against against.c)
+target_link_libraries(o8_bench_against PRIVATE o8_bench_common OpenMP::OpenMP_C m ${CMAKE_DL_LIBS})
+
 if(O8_BUILD_TESTS)
+  add_test(NAME bench_against
+           COMMAND o8_bench_against --size 8K --repeats 3 $<TARGET_FILE:optim8_shared>)
+  set_tests_properties(bench_against PROPERTIES
+                       PASS_REGULAR_EXPRESSION "bf16 +dynamic .* equal" FAIL_REGULAR_EXPRESSION differ)
   add_test(NAME bench_checkpoint COMMAND o8_bench_checkpoint --megabytes 16 --threads 1)
   set(check_report -DBENCH=$<TARGET_FILE:o8_bench> -P ${CMAKE_CURRENT_SOURCE_DIR}/check_report.cmake)
   add_test(NAME bench_report COMMAND ${CMAKE_COMMAND} -DDEVICE=cpu ${check_report})

@@ -23,7 +23,8 @@ static const char usage[] =
     "  --json          print JSON in place of the table\n"
     "  --list          print the names of the cases, and run none\n"
     "\n"
-    "To compare with other libraries, see scripts/bench --peers --help.\n"
+    "To compare with other libraries, see scripts/bench --peers --help; with another\n"
+    "commit, scripts/bench --against COMMIT --help.\n"
     "N may end in K, M or G (powers of 1024). A case is named RULE/WEIGHTS/STATE[/FEATURE]:\n"
     "  --filter '^adamw/bf16/8bit$' --filter lion/f32\n";
 
@@ -38,7 +39,7 @@ int64_t parse_count(const char *option, const char *text, int64_t most) {
     return number << shift;
 }
 
-static o8_isa parse_isa(const char *text) {
+o8_isa parse_isa(const char *text) {
     static const char *const names[] = {[O8_ISA_BEST] = "best",
                                         [O8_ISA_PORTABLE] = "portable",
                                         [O8_ISA_AVX2] = "avx2",

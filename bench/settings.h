@@ -22,5 +22,6 @@ static inline int64_t parameter_count(const settings *run) {
 
 /* The value of a numeric option, from 1 to `most`. */
 int64_t parse_count(const char *option, const char *text, int64_t most);
+o8_isa parse_isa(const char *text);
 
 #endif
