@@ -15,10 +15,12 @@ endfunction()
 
 add_library(o8_core OBJECT
   src/config.c
+  src/contents.c
   src/convert.c
   src/device.c
   src/error.c
   src/fields.c
+  src/master.c
   src/optimizer.c
   src/optimizer_access.c
   src/options.c

@@ -9,6 +9,7 @@ const o8_range o8_positive = {FLT_MIN, FLT_MAX, "more than 0, and finite in fp32
 const o8_range o8_fraction = {0, 1, "from 0 to 1", NULL};
 const o8_range o8_proper_fraction = {0, 1 - DBL_EPSILON / 2, "0 or more, and less than 1", NULL};
 const o8_range o8_any = {-0x1p63, 0x1p64, "any number", NULL};
+const o8_range o8_counts = {0, 0x1p62, "from 0 to 2^62", NULL};
 const o8_range o8_widths = {0, 32, "0, 8 or 32", NULL};
 
 static const char *const codec_names[] = {"adaptive", "dynamic"};
@@ -41,4 +42,10 @@ o8_status o8_check_field(const o8_field *field, const void *owner, const char *o
     if (value >= field->range->least && value <= field->range->most) return O8_OK;
     return O8_REFUSE("%s.%s is %g, and must be %s", owner_name, field->name, value,
                      field->range->text);
+}
+
+o8_status o8_check_fields(o8_fields fields, const void *owner, const char *owner_name) {
+    for (const o8_field *field = fields.begin; field < fields.end; field++)
+        O8_TRY(o8_check_field(field, owner, owner_name));
+    return O8_OK;
 }

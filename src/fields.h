@@ -42,11 +42,12 @@ typedef struct o8_fields {
 } o8_fields;
 
 extern const o8_range o8_flag, o8_amount, o8_positive, o8_fraction, o8_proper_fraction;
-extern const o8_range o8_any, o8_widths, o8_codecs, o8_dtypes;
+extern const o8_range o8_any, o8_counts, o8_widths, o8_codecs, o8_dtypes;
 
 double o8_field_value(const o8_field *field, const void *owner);
 
 /* `owner_name` starts the field's name in the message. */
 o8_status o8_check_field(const o8_field *field, const void *owner, const char *owner_name);
+o8_status o8_check_fields(o8_fields fields, const void *owner, const char *owner_name);
 
 #endif

@@ -183,12 +183,17 @@ static o8_status check_buffers(const o8_state *state, const o8_state *needed, co
     return O8_OK;
 }
 
-o8_status o8_check_param(const o8_param *param, const o8_variant *variant) {
+o8_status o8_check_state_layout(const o8_param *param, const o8_variant *variant,
+                                o8_state *needed) {
     const o8_state *state = param->state;
-    o8_state needed;
-    O8_TRY(lay_out(&needed, param->tensor, param->options, &variant->spec));
-    O8_TRY(o8_check_tensor_pointers(param->tensor, param->options));
+    O8_TRY(lay_out(needed, param->tensor, param->options, &variant->spec));
     O8_REQUIRE_STRUCT(state, o8_state_describe);
-    O8_TRY(compare_layouts(state, &needed));
-    return check_buffers(state, &needed, param, &variant->spec);
+    O8_TRY(compare_layouts(state, needed));
+    return check_buffers(state, needed, param, &variant->spec);
+}
+
+o8_status o8_check_param(const o8_param *param, const o8_variant *variant) {
+    o8_state needed;
+    O8_TRY(o8_check_state_layout(param, variant, &needed));
+    return o8_check_tensor_pointers(param->tensor, param->options);
 }

@@ -13,6 +13,9 @@ o8_storage o8_state_storage(const o8_state *state);
 o8_blocks o8_state_blocks(const o8_state *state);
 o8_floats o8_weights_of(const o8_param *param);
 
+/* Holds the state against `needed`, which it sets to what the tensor and the options call for. */
+o8_status o8_check_state_layout(const o8_param *param, const o8_variant *variant, o8_state *needed);
+
 /* All of a param but its options, which gave `variant`. */
 o8_status o8_check_param(const o8_param *param, const o8_variant *variant);
 

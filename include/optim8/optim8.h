@@ -221,7 +221,7 @@ typedef struct o8_tensor {
     const char *name; /* for messages; may be NULL */
     void *weight;
     void *grad;    /* NULL leaves the tensor out of the step */
-    float *master; /* with O8_ROUND_MASTER and 16-bit weights, otherwise NULL */
+    float *master; /* with O8_ROUND_MASTER and 16-bit weights, their fp32 values; otherwise NULL */
     o8_dtype dtype;
     o8_dtype grad_dtype; /* any, except that f64 goes only with f64 */
     int64_t rows, row_length;
@@ -325,6 +325,14 @@ O8_API o8_status o8_step(const o8_config *config, const o8_param *params, size_t
 O8_API o8_status o8_state_read_header(o8_device device, const o8_state *state,
                                       o8_state_header *header, void *stream);
 
+/* For state that was loaded: refuses a header, scale, plain value or history that no step could
+ * have written, and names the array. The tensor's pointers are not looked at. Takes under 1 MB of
+ * host memory and none of the device's. Waits for the stream. */
+O8_API o8_status o8_state_check(o8_device device, const o8_param *param, void *stream);
+
+/* The same for a step state, in host memory. */
+O8_API o8_status o8_step_state_check(const o8_step_state *step_state);
+
 /* Decodes state array i into values[i], in device memory, unless that is NULL. */
 O8_API o8_status o8_state_to_f32(o8_device device, const o8_param *param,
                                  float *const values[O8_MAX_STATES], void *stream);
@@ -342,6 +350,10 @@ O8_API o8_status o8_master_get(o8_device device, const o8_param *param, float *m
 O8_API o8_status o8_master_set(o8_device device, const o8_param *param, const float *master,
                                void *stream);
 
+/* Refuses an o8_tensor.master unless each weight is its master rounded up or down, or both are NaN.
+ * Passes a tensor without one. Waits for the stream. */
+O8_API o8_status o8_master_check(o8_device device, const o8_param *param, void *stream);
+
 /* ---- The handle --------------------------------------------------------------------------- */
 
 typedef struct o8_optimizer o8_optimizer;
@@ -355,7 +367,8 @@ O8_API void o8_optimizer_destroy(o8_optimizer *optimizer);
 
 /* Groups and tensors are numbered from 0 as they are added; `group` and `index` receive the number
  * unless NULL. Adding allocates and waits, and outdates captured graphs. The tensor's memory stays
- * the caller's; its name is copied. */
+ * the caller's; its name is copied. Memory of another device is refused, and so is a master that
+ * fails o8_master_check(). */
 O8_API o8_status o8_optimizer_add_group(o8_optimizer *optimizer, const o8_options *options,
                                         size_t *group);
 O8_API o8_status o8_optimizer_add_tensor(o8_optimizer *optimizer, size_t group,

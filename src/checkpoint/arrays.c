@@ -4,24 +4,6 @@
 
 #define MOST_DATA_BYTES ((uint64_t)1 << 62)
 
-const o8_buffer *o8_part_buffer(const o8_state *state, o8_part part) {
-    switch (part) {
-    case O8_PART_SCALES: return &state->scales;
-    case O8_PART_RESIDUAL: return &state->residual;
-    case O8_PART_HISTORY: return &state->history;
-    default: return &state->values[part];
-    }
-}
-
-const char *o8_part_name(const o8_record *record, o8_part part) {
-    switch (part) {
-    case O8_PART_SCALES: return "scales";
-    case O8_PART_RESIDUAL: return "residual";
-    case O8_PART_HISTORY: return "history";
-    default: return record->state.names[part];
-    }
-}
-
 /* Bytes in an element, and 0 for an empty part. */
 static size_t width_of(const o8_record *record, o8_part part) {
     size_t bytes = o8_part_buffer(&record->state, part)->bytes;
@@ -89,7 +71,7 @@ static json_t *entry_at(const o8_checkpoint *checkpoint, size_t number, o8_key *
     }
     const o8_array *array = &checkpoint->arrays[number - 1];
     const o8_record *record = array->record;
-    *key = o8_key_of(record, o8_part_name(record, array->part));
+    *key = o8_key_of(record, o8_part_name(&record->state, array->part));
     return make_entry(dtype_of(record, array->part), shape_of(record, array->part),
                       record->offsets[array->part],
                       o8_part_buffer(&record->state, array->part)->bytes);

@@ -4,6 +4,7 @@
 #ifndef O8_CHECKPOINT_CHECKPOINT_H
 #define O8_CHECKPOINT_CHECKPOINT_H
 
+#include "src/contents.h"
 #include "src/error.h"
 #include "src/optimizer.h"
 #include "src/tensor.h"
@@ -18,14 +19,6 @@ enum {
     O8_MOST_SAVED_TENSORS = 100000,   /* as many as usually fit in such a header */
     O8_LONGEST_NAME = 1024
 };
-
-typedef enum o8_part {
-    O8_PART_VALUES, /* one for each state array */
-    O8_PART_SCALES = O8_MAX_STATES,
-    O8_PART_RESIDUAL,
-    O8_PART_HISTORY,
-    O8_PART_COUNT
-} o8_part;
 
 /* A saved tensor. */
 typedef struct o8_record {
@@ -102,9 +95,6 @@ void o8_clear_checkpoint(o8_checkpoint *checkpoint);
 
 /* ---- arrays.c ---- */
 
-const o8_buffer *o8_part_buffer(const o8_state *state, o8_part part);
-const char *o8_part_name(const o8_record *record, o8_part part);
-
 /* Sets `arrays`, `array_count` and `data_bytes`, and allocates `checksums`. */
 o8_status o8_lay_out_arrays(o8_checkpoint *checkpoint);
 
@@ -125,12 +115,6 @@ o8_status o8_read_manifest(o8_checkpoint *checkpoint, const json_t *manifest);
  * which are all that precede the data. */
 o8_status o8_encode_header(o8_checkpoint *checkpoint, char **bytes);
 o8_status o8_read_header(o8_checkpoint *checkpoint, uint64_t file_bytes);
-
-/* ---- contents.c ---- */
-
-/* NULL if steps can lead to these bytes of the array, or else what is wrong. They are whole blocks
- * of scales, a whole history, or whole elements. */
-const char *o8_find_flaw(const o8_array *array, const void *data, size_t bytes);
 
 /* ---- checksum.c ---- */
 

@@ -5,56 +5,36 @@
 #include "src/config.h"
 #include "src/options.h"
 
-#include <math.h>
-
 #define ALL (~0U)
-
-static const o8_range count = {0, 0x1p62, "from 0 to 2^62", NULL};
-static const o8_range norm = {0, INFINITY, "0 or more", NULL};
-
-#define FIELD(member, range) O8_FIELD(o8_step_state, member, range, 0)
-static const o8_field step_table[] = {
-    FIELD(grad_norm, norm),      FIELD(skipped_steps, count),    FIELD(nonfinite, o8_any),
-    FIELD(finite_streak, count), FIELD(loss_scale, o8_positive), FIELD(last_skipped, o8_flag),
-};
-#undef FIELD
 
 #define FIELD(member, range) O8_FIELD(o8_tensor, member, range, 0)
 static const o8_field tensor_table[] = {
-    FIELD(dtype, o8_dtypes), FIELD(rows, count),        FIELD(row_length, count),
-    FIELD(first_row, count), FIELD(global_rows, count), FIELD(state_bits, o8_widths),
+    FIELD(dtype, o8_dtypes),     FIELD(rows, o8_counts),        FIELD(row_length, o8_counts),
+    FIELD(first_row, o8_counts), FIELD(global_rows, o8_counts), FIELD(state_bits, o8_widths),
     FIELD(id, o8_any),
 };
 #undef FIELD
 
-static const o8_field record_table[] = {O8_FIELD(o8_record, group, count, 0),
+static const o8_field record_table[] = {O8_FIELD(o8_record, group, o8_counts, 0),
                                         O8_FIELD(o8_record, has_history, o8_flag, 0)};
 static const o8_field state_table[] = {O8_FIELD(o8_state, bits, o8_any, 0),
                                        O8_FIELD(o8_state, codec, o8_codecs, 0)};
-static const o8_field header_table[] = {O8_FIELD(o8_state_header, step, count, 0),
-                                        O8_FIELD(o8_state_header, nonfinite, o8_any, 0),
-                                        O8_FIELD(o8_state_header, ratio_eps, o8_amount, 0)};
-
-static const o8_fields step_fields = O8_FIELDS(step_table);
+static const o8_fields record_fields = O8_FIELDS(record_table);
+static const o8_fields tensor_fields = O8_FIELDS(tensor_table);
+static const o8_fields state_fields = O8_FIELDS(state_table);
 
 /* A record's object has its name and all of these. */
 static const struct {
-    o8_fields fields;
+    const o8_fields *fields;
     size_t offset;
     const char *name;
 } record_parts[] = {
-    {O8_FIELDS(record_table), 0, "tensor"},
-    {O8_FIELDS(tensor_table), offsetof(o8_record, tensor), "tensor"},
-    {O8_FIELDS(state_table), offsetof(o8_record, state), "state"},
-    {O8_FIELDS(header_table), offsetof(o8_record, header), "header"},
+    {&record_fields, 0, "tensor"},
+    {&tensor_fields, offsetof(o8_record, tensor), "tensor"},
+    {&state_fields, offsetof(o8_record, state), "state"},
+    {&o8_header_fields, offsetof(o8_record, header), "header"},
 };
 enum { RECORD_PARTS = sizeof record_parts / sizeof *record_parts };
-
-static o8_status check_ranges(o8_fields fields, const void *owner, const char *name) {
-    for (const o8_field *field = fields.begin; field < fields.end; field++)
-        O8_TRY(o8_check_field(field, owner, name));
-    return O8_OK;
-}
 
 /* ---- Writing ------------------------------------------------------------------------------ */
 
@@ -77,8 +57,8 @@ static o8_status write_record(json_t *object, const o8_record *record) {
     if (!put(object, "name", name ? json_string(name) : json_null())) return O8_NO_MEMORY;
     for (int i = 0; i < RECORD_PARTS; i++) {
         const void *owner = (const char *)record + record_parts[i].offset;
-        O8_TRY(check_ranges(record_parts[i].fields, owner, record_parts[i].name));
-        O8_TRY(o8_write_fields(object, record_parts[i].fields, ALL, owner));
+        O8_TRY(o8_check_fields(*record_parts[i].fields, owner, record_parts[i].name));
+        O8_TRY(o8_write_fields(object, *record_parts[i].fields, ALL, owner));
     }
     return O8_OK;
 }
@@ -91,8 +71,8 @@ o8_status o8_write_manifest(const o8_checkpoint *checkpoint, json_t *manifest) {
     json_t *tensors = put(manifest, "tensors", json_array());
     if (!has_size || !config || !step || !groups || !tensors) return O8_NO_MEMORY;
     O8_TRY(o8_write_fields(config, o8_config_fields, ALL, &checkpoint->config));
-    O8_TRY(check_ranges(step_fields, &checkpoint->step, "step_state"));
-    O8_TRY(o8_write_fields(step, step_fields, ALL, &checkpoint->step));
+    O8_TRY(o8_check_fields(o8_step_state_fields, &checkpoint->step, "step_state"));
+    O8_TRY(o8_write_fields(step, o8_step_state_fields, ALL, &checkpoint->step));
     for (size_t i = 0; i < checkpoint->group_count; i++)
         O8_TRY(write_group(append(groups, json_object()), &checkpoint->groups[i]));
     for (size_t i = 0; i < checkpoint->count; i++) {
@@ -138,9 +118,9 @@ static o8_status read_record(const json_t *object, o8_record *record, size_t gro
     size_t fields = 1;
     for (int i = 0; i < RECORD_PARTS; i++) {
         void *owner = (char *)record + record_parts[i].offset;
-        O8_TRY(o8_read_fields(object, record_parts[i].fields, ALL, owner));
-        O8_TRY(check_ranges(record_parts[i].fields, owner, record_parts[i].name));
-        fields += o8_count_fields(record_parts[i].fields, ALL);
+        O8_TRY(o8_read_fields(object, *record_parts[i].fields, ALL, owner));
+        O8_TRY(o8_check_fields(*record_parts[i].fields, owner, record_parts[i].name));
+        fields += o8_count_fields(*record_parts[i].fields, ALL);
     }
     record->tensor.grad_dtype = record->tensor.dtype;
     if (record->tensor.id == 0) return O8_REFUSE("id is 0");
@@ -186,8 +166,8 @@ o8_status o8_read_manifest(o8_checkpoint *checkpoint, const json_t *manifest) {
     checkpoint->config = o8_default_config();
     O8_TRY(read_struct(manifest, "config", o8_config_fields, &checkpoint->config));
     O8_TRY(o8_resolve_config(&checkpoint->config, &resolved));
-    O8_TRY(read_struct(manifest, "step_state", step_fields, &checkpoint->step));
-    O8_TRY(check_ranges(step_fields, &checkpoint->step, "step_state"));
+    O8_TRY(read_struct(manifest, "step_state", o8_step_state_fields, &checkpoint->step));
+    O8_TRY(o8_check_fields(o8_step_state_fields, &checkpoint->step, "step_state"));
     O8_TRY(read_lists(checkpoint, json_object_get(manifest, "groups"),
                       json_object_get(manifest, "tensors")));
     return check_size(manifest, 5);

@@ -79,7 +79,9 @@ static void run_pieces(const void *context, int64_t first, int64_t end) {
                                  checkpoint->data_start + p->offset, self->pass == O8_PASS_WRITE);
         if (p->error) continue;
         p->hash = o8_checksum(data, p->bytes, checkpoint->header_checksum + p->offset);
-        if (self->pass != O8_PASS_READ) p->flaw = o8_find_flaw(p->array, data, p->bytes);
+        if (self->pass == O8_PASS_READ) continue;
+        const o8_record *record = p->array->record;
+        p->flaw = o8_find_flaw(&record->state, &record->formats, p->array->part, data, p->bytes);
     }
 }
 
@@ -92,7 +94,7 @@ static o8_status finish_array(transfer *self, const o8_array *array) {
     self->sum = 0;
     if (!self->flaw) return O8_OK;
     const o8_record *record = array->record;
-    return o8_blame(O8_REFUSE("%s %s", o8_part_name(record, array->part), self->flaw),
+    return o8_blame(O8_REFUSE("%s %s", o8_part_name(&record->state, array->part), self->flaw),
                     &record->tensor, (size_t)(record - checkpoint->records));
 }
 
