@@ -14,6 +14,15 @@
 
 #define O8_STANDIN_SYMBOL "o8_standin"
 
+/* What a GPU's speed depends on, summed over the lanes that ran. */
+typedef struct o8_standin_work {
+    uint64_t roots_and_quotients; /* IEEE's, in fp32 */
+    uint64_t fp64_instructions;   /* arithmetic, comparisons and conversions */
+    /* Of global memory, by accesses of under 8 bytes and by the others. A load from one address by
+     * all lanes is neither. */
+    uint64_t narrow_bytes, wide_bytes;
+} o8_standin_work;
+
 /* Totals over all threads since the process began. */
 typedef struct o8_standin_counters {
     uint64_t launches;         /* kernels queued or captured; a graph's replay adds none */
@@ -21,6 +30,7 @@ typedef struct o8_standin_counters {
     uint64_t live_allocations; /* that have not been freed */
     uint64_t waits;            /* calls that would block the host until the device caught up */
     uint64_t unwritten_reads;  /* by copies, or of padding; other reads of such bytes are faults */
+    o8_standin_work work;
 } o8_standin_counters;
 
 typedef struct o8_standin_controls {

@@ -2,6 +2,7 @@
 #include "driver/driver.hpp"
 
 #include "driver/libraries.hpp"
+#include "machine/work.hpp"
 
 #include <pthread.h>
 
@@ -151,6 +152,7 @@ template <auto function, class... Arguments> auto locked(Arguments... arguments)
 o8_standin_counters read_counters() {
     driver().counters.live_allocations = driver().memory.callers_count();
     driver().counters.unwritten_reads = Region::unwritten_reads;
+    driver().counters.work = work;
     return driver().counters;
 }
 

@@ -1,6 +1,7 @@
 // Loads, stores, atomics and the conversion of addresses. Slot 0 of an access is its base address.
 #include "instructions/instructions.hpp"
 #include "instructions/lanewise.hpp"
+#include "machine/work.hpp"
 
 #include <algorithm>
 
@@ -67,6 +68,7 @@ uint8_t *reach(Warp &warp, uint64_t address, Space space, unsigned lane) {
     if (space == Space::generic ? is_constant && changes_memory(use)
                                 : is_constant != (space == Space::constant))
         fail(CUDA_ERROR_INVALID_ADDRESS_SPACE, Hex{address}, " is not in this state space");
+    if (lane != History::several_lanes) (bytes < 8 ? work.narrow_bytes : work.wide_bytes) += bytes;
     return region->access<bytes>(address, use, lane, grid.history);
 }
 
