@@ -47,7 +47,11 @@ CUresult CUDAAPI cuCtxCreate_v2(CUcontext *pctx, unsigned flags, CUdevice dev);
     X(cuGraphInstantiate)                                                                          \
     X(cuGraphLaunch)                                                                               \
     X(cuInit)                                                                                      \
+    X(cuKernelGetFunction)                                                                         \
     X(cuLaunchHostFunc)                                                                            \
+    X(cuLaunchKernel)                                                                              \
+    X(cuLibraryGetKernel)                                                                          \
+    X(cuLibraryLoadData)                                                                           \
     X(cuMemAlloc)                                                                                  \
     X(cuMemAllocHost)                                                                              \
     X(cuMemAllocManaged)                                                                           \

@@ -6,11 +6,12 @@ option(O8_BUILD_STANDIN "Build the stand-in CUDA driver, and run the CUDA tests 
 
 set(backends cpu cuda)
 set(cpu_suites
-    accuracy arguments clipping contents conversion devices dither handle histories layout nonfinite
-    numbers options precision properties quantize resume rules scaling sharding sizes)
+    accuracy arguments clipping contents conversion devices dither edges handle histories layout
+    nonfinite norms numbers options precision properties quantize resume rules scaling sharding
+    sizes)
 set(cuda_suites ${cpu_suites})
 if(TARGET o8_cuda_driver)
-  list(APPEND cuda_suites contexts kernels streams)
+  list(APPEND cuda_suites contexts kernels roots streams work)
 endif()
 set(standin_suites ${cuda_suites})
 
@@ -51,6 +52,10 @@ target_compile_options(o8_test_support PUBLIC -ffp-contract=off)
 list(TRANSFORM cuda_suites REPLACE ".+" "test_\\0.c" OUTPUT_VARIABLE suite_sources)
 add_executable(o8_tests main.c ${suite_sources})
 target_link_libraries(o8_tests PRIVATE o8_test_support)
+if(TARGET o8_cuda_driver)
+  o8_embed_kernels(o8_tests roots.cu)
+endif()
+list(REMOVE_ITEM cuda_suites work) # only the stand-in counts it
 
 # Further arguments are the suites.
 function(o8_add_suites program backend)

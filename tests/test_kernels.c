@@ -103,6 +103,8 @@ static void run_every_kernel(void) {
             same_bits(round_trip(test_device, k / 2, k % 2), round_trip(cpu_device, k / 2, k % 2)));
 }
 
+static bool is_the_librarys(const char *kernel) { return !strncmp(kernel, "o8_", 3); }
+
 /* A rule without state has a kernel for each way to store it all the same, and uses one of them. */
 static bool is_unreachable(const char *kernel) {
     bool has_state =
@@ -125,7 +127,7 @@ START_TEST(every_kernel_gives_the_cpus_bits) {
     REQUIRE_AT_MOST((double)(after.launches - before.launches), 5000);
     const char *idle = NULL;
     for (size_t i = 0; (idle = standin->idle_kernel(i)); i++)
-        REQUIRE(is_unreachable(idle), "%s was never launched", idle);
+        REQUIRE(!is_the_librarys(idle) || is_unreachable(idle), "%s was never launched", idle);
     REQUIRE(after.unwritten_reads == before.unwritten_reads,
             "a copy or a load took in bytes that were never written, which initcheck reports");
 }
