@@ -27,8 +27,20 @@ static std::string read_clean(const std::string &path) {
     return text;
 }
 
+// A model of bytes would train on these, and learn mostly that every other byte is zero.
+static void require_narrow_text(const std::string &text, const std::string &path) {
+    const bool has_mark =
+        text.compare(0, 2, "\xFF\xFE") == 0 || text.compare(0, 2, "\xFE\xFF") == 0;
+    if (!has_mark && text.find('\0') == std::string::npos) return;
+    throw std::runtime_error("'" + path + "' is not UTF-8: it " +
+                             (has_mark ? "starts with the byte-order mark of UTF-16 or UTF-32"
+                                       : "has zero bytes, as UTF-16, UTF-32 and binary files do") +
+                             ". Save it as UTF-8");
+}
+
 std::string read_text(const std::string &path) {
     std::string text = read_clean(path);
+    require_narrow_text(text, path);
     if (text.empty()) throw std::runtime_error("'" + path + "' is empty");
     if (text.size() < min_text_bytes)
         throw std::runtime_error("'" + path + "' is too short: " + std::to_string(text.size()) +

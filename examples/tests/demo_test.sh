@@ -78,7 +78,7 @@ refuses() {
 }
 
 check_bad_input() {
-    local program
+    local program encoding
     : >empty
     echo 'Too little.' >short
     printf '\xEF\xBB\xBF' >mark
@@ -88,6 +88,12 @@ check_bad_input() {
         refuses "'short' is too short: 12 bytes, and training needs 1000" "$program" --text short
         refuses "'.' is a directory" "$program" --text .
     done
+    for encoding in UTF-16 UTF-16LE UTF-16BE UTF-32; do
+        iconv -f UTF-8 -t "$encoding" "$root/LICENSE" >wide
+        refuses UTF-16 "$demo" --text wide
+    done
+    printf '世界%.0s' {1..500} | iconv -f UTF-8 -t UTF-16 >without_zeros
+    refuses 'byte-order mark of UTF-16' "$demo" --text without_zeros
     refuses "'mark' is empty" "$demo" --text mark
     refuses '--rule takes one of adam, adamw' "$demo" --rule adamz
     refuses '--lr takes a number' "$demo" --lr nan
