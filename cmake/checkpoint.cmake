@@ -5,7 +5,7 @@ pkg_check_modules(O8_JANSSON REQUIRED IMPORTED_TARGET jansson>=2.11)
 pkg_check_modules(O8_XXHASH REQUIRED libxxhash>=0.8)
 
 set(o8_checkpoint_sources
-    arrays checksum checksum_avx2 file header json load manifest match reader records
+    arrays checksum checksum_avx2 file header json load manifest match pieces reader records
     reencode replace save transfer)
 list(TRANSFORM o8_checkpoint_sources REPLACE "(.+)" "src/checkpoint/\\1.c")
 add_library(o8_checkpoint OBJECT ${o8_checkpoint_sources})

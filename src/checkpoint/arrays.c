@@ -62,41 +62,72 @@ static json_t *make_entry(const char *dtype, json_t *shape, uint64_t offset, siz
                      begin + (json_int_t)bytes);
 }
 
-/* Entry 0 is that of the checksums, and the arrays' follow. NULL without memory. */
-static json_t *entry_at(const o8_checkpoint *checkpoint, size_t number, o8_key *key) {
-    if (number == 0) {
-        *key = (o8_key){"checksums"};
+/* Entry 0 is that of the checksums, and the arrays' follow. */
+static o8_key key_at(const o8_checkpoint *checkpoint, size_t number) {
+    if (number == 0) return (o8_key){"checksums"};
+    const o8_array *array = &checkpoint->arrays[number - 1];
+    return o8_key_of(array->record, o8_part_name(&array->record->state, array->part));
+}
+
+/* NULL without memory. */
+static json_t *entry_at(const o8_checkpoint *checkpoint, size_t number) {
+    if (number == 0)
         return make_entry("U64", json_pack("[I]", (json_int_t)checkpoint->array_count), 0,
                           checkpoint->array_count * sizeof *checkpoint->checksums);
-    }
     const o8_array *array = &checkpoint->arrays[number - 1];
     const o8_record *record = array->record;
-    *key = o8_key_of(record, o8_part_name(&record->state, array->part));
     return make_entry(dtype_of(record, array->part), shape_of(record, array->part),
                       record->offsets[array->part],
                       o8_part_buffer(&record->state, array->part)->bytes);
 }
 
 o8_status o8_write_entries(const o8_checkpoint *checkpoint, json_t *header) {
-    for (size_t number = 0; number <= checkpoint->array_count; number++) {
-        o8_key key;
-        json_t *entry = entry_at(checkpoint, number, &key);
-        if (json_object_set_new(header, key.text, entry)) return O8_NO_MEMORY;
-    }
+    for (size_t number = 0; number <= checkpoint->array_count; number++)
+        if (json_object_set_new(header, key_at(checkpoint, number).text,
+                                entry_at(checkpoint, number)))
+            return O8_NO_MEMORY;
     return O8_OK;
 }
 
-o8_status o8_check_entries(const o8_checkpoint *checkpoint, const json_t *header) {
-    for (size_t number = 0; number <= checkpoint->array_count; number++) {
-        o8_key key;
-        json_t *entry = entry_at(checkpoint, number, &key);
-        if (!entry) return O8_NO_MEMORY;
-        bool agrees = json_equal(entry, json_object_get(header, key.text));
-        json_decref(entry);
-        if (!agrees)
-            return O8_REFUSE("the entry \"%.255s\" is missing, or contradicts the manifest",
-                             key.text);
+/* Strikes the entry off `awaited`, which leads from keys to numbers. */
+static o8_status check_entry(const o8_checkpoint *checkpoint, json_t *awaited, const char *key,
+                             o8_text text) {
+    const json_t *number = json_object_get(awaited, key);
+    if (!number)
+        return O8_REFUSE("the header has a duplicate entry, or one that the manifest does not "
+                         "account for: \"%.255s\"",
+                         key);
+    json_t *found = NULL, *needed = entry_at(checkpoint, (size_t)json_integer_value(number));
+    o8_status status = needed ? o8_parse_piece(text, &found) : O8_NO_MEMORY;
+    if (status == O8_OK && !json_equal(found, needed))
+        status = O8_REFUSE("the entry \"%.255s\" contradicts the manifest", key);
+    json_decref(found);
+    json_decref(needed);
+    json_object_del(awaited, key);
+    return status;
+}
+
+static o8_status match_entries(const o8_checkpoint *checkpoint, json_t *awaited, o8_text items) {
+    for (size_t number = 0; number <= checkpoint->array_count; number++)
+        if (json_object_set_new(awaited, key_at(checkpoint, number).text,
+                                json_integer((json_int_t)number)))
+            return O8_NO_MEMORY;
+    while (items.begin) {
+        json_t *key = NULL;
+        o8_text entry;
+        o8_status status = o8_next_member(&items, &key, &entry);
+        if (status == O8_OK)
+            status = check_entry(checkpoint, awaited, json_string_value(key), entry);
+        json_decref(key);
+        O8_TRY(status);
     }
-    if (json_object_size(header) == checkpoint->array_count + 2) return O8_OK;
-    return O8_REFUSE("the header has entries that the manifest does not account for");
+    const char *missing = json_object_iter_key(json_object_iter(awaited));
+    return missing ? O8_REFUSE("the entry \"%.255s\" is missing", missing) : O8_OK;
+}
+
+o8_status o8_check_entries(const o8_checkpoint *checkpoint, o8_text items) {
+    json_t *awaited = json_object();
+    o8_status status = match_entries(checkpoint, awaited, items);
+    json_decref(awaited);
+    return status;
 }

@@ -4,6 +4,7 @@
 #ifndef O8_CHECKPOINT_CHECKPOINT_H
 #define O8_CHECKPOINT_CHECKPOINT_H
 
+#include "src/checkpoint/pieces.h"
 #include "src/contents.h"
 #include "src/error.h"
 #include "src/optimizer.h"
@@ -14,7 +15,7 @@
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "state is saved as it lies in memory");
 
 enum {
-    O8_FORMAT_VERSION = 1,
+    O8_FORMAT_VERSION = 2,
     O8_MOST_HEADER_BYTES = 100000000, /* also the limit of the safetensors library */
     O8_MOST_SAVED_TENSORS = 100000,   /* as many as usually fit in such a header */
     O8_LONGEST_NAME = 1024
@@ -45,13 +46,14 @@ struct o8_checkpoint {
     size_t group_count;
     o8_record *records;
     size_t count;
-    json_t *places;   /* from each record's key to its number */
-    json_t *manifest; /* owns the names, if they were read from a file */
+    json_t *places; /* from each record's key to its number */
+    json_t *names;  /* owns them, if they were read from a file */
 
     o8_array *arrays;
     uint64_t *checksums; /* one for each array; the data starts with them */
     size_t array_count;
 
+    int version; /* of a file that was read */
     uint64_t header_checksum;
     uint64_t data_start, data_bytes;
     int file;
@@ -101,13 +103,13 @@ o8_status o8_lay_out_arrays(o8_checkpoint *checkpoint);
 /* Adds the safetensors entries of all arrays to `header`. */
 o8_status o8_write_entries(const o8_checkpoint *checkpoint, json_t *header);
 
-/* Refuses a header that has other entries than those, and the metadata. */
-o8_status o8_check_entries(const o8_checkpoint *checkpoint, const json_t *header);
+/* Refuses any other entries than those. `items` are what follows the metadata. */
+o8_status o8_check_entries(const o8_checkpoint *checkpoint, o8_text items);
 
 /* ---- manifest.c ---- */
 
 o8_status o8_write_manifest(const o8_checkpoint *checkpoint, json_t *manifest);
-o8_status o8_read_manifest(o8_checkpoint *checkpoint, const json_t *manifest);
+o8_status o8_read_manifest(o8_checkpoint *checkpoint, o8_text manifest);
 
 /* ---- header.c ---- */
 

@@ -16,8 +16,7 @@ enum {
     MAGIC_BYTES = sizeof magic - 1,
     CHECKSUM_DIGITS = 16,
     SEALED_FROM = MAGIC_BYTES + CHECKSUM_DIGITS,
-    DATA_ALIGNMENT = 8,
-    METADATA_FIELDS = 5
+    DATA_ALIGNMENT = 8
 };
 
 typedef struct digits {
@@ -97,6 +96,7 @@ static o8_status check_opening(o8_checkpoint *checkpoint, const char *text, size
     if (version > O8_FORMAT_VERSION)
         return O8_REFUSE("its format version is %zu, newer than the %d that optim8 %s reads",
                          version, O8_FORMAT_VERSION, o8_version());
+    checkpoint->version = (int)version;
     if (!scan_number(&next, "\",\"tensor_count\":\"", &checkpoint->count))
         return O8_REFUSE("the header has no tensor_count");
     if (checkpoint->count > O8_MOST_SAVED_TENSORS)
@@ -107,15 +107,36 @@ static o8_status check_opening(o8_checkpoint *checkpoint, const char *text, size
     return O8_OK;
 }
 
-static o8_status decode_header(o8_checkpoint *checkpoint, const json_t *header) {
-    const json_t *metadata = json_object_get(header, "__metadata__");
-    const json_t *text = json_object_get(metadata, "manifest");
-    if (!json_is_string(text) || json_object_size(metadata) != METADATA_FIELDS)
-        return O8_REFUSE("the metadata has no manifest, or an unknown field");
-    O8_TRY(o8_parse_json(json_string_value(text), json_string_length(text), &checkpoint->manifest));
-    O8_TRY(o8_read_manifest(checkpoint, checkpoint->manifest));
+/* Cuts the metadata off `items`. Its other values have been read, and need only be JSON. */
+static o8_status find_manifest(o8_text *items, json_t **manifest) {
+    static const char *const keys[] = {"manifest", "format", "checksum", "version", "tensor_count"};
+    o8_text metadata, values[sizeof keys / sizeof *keys];
+    json_t *key = NULL;
+    O8_TRY(o8_next_member(items, &key, &metadata));
+    json_decref(key);
+    O8_TRY(o8_split_object(metadata, "the metadata", keys, sizeof keys / sizeof *keys, values));
+    for (size_t i = 1; i < sizeof keys / sizeof *keys; i++) {
+        json_t *value = NULL;
+        O8_TRY(o8_parse_piece(values[i], &value));
+        json_decref(value);
+    }
+    O8_TRY(o8_parse_piece(values[0], manifest));
+    return json_is_string(*manifest) ? O8_OK : O8_REFUSE("the manifest is no string");
+}
+
+static o8_status decode_header(o8_checkpoint *checkpoint, o8_text header) {
+    o8_text items;
+    json_t *manifest = NULL;
+    O8_TRY(o8_open_items(header, "{}", "all of it", &items));
+    o8_status status = find_manifest(&items, &manifest);
+    if (status == O8_OK) {
+        const char *text = json_string_value(manifest);
+        status = o8_read_manifest(checkpoint, (o8_text){text, text + json_string_length(manifest)});
+    }
+    json_decref(manifest);
+    O8_TRY(status);
     O8_TRY(o8_lay_out_arrays(checkpoint));
-    return o8_check_entries(checkpoint, header);
+    return o8_check_entries(checkpoint, items);
 }
 
 static o8_status read_length(int file, uint64_t file_bytes, uint64_t *length) {
@@ -137,12 +158,9 @@ o8_status o8_read_header(o8_checkpoint *checkpoint, uint64_t file_bytes) {
     O8_TRY(read_length(checkpoint->file, file_bytes, &length));
     char *text = calloc(length + 1, 1);
     if (!text) return O8_NO_MEMORY;
-    json_t *header = NULL;
     o8_status status = o8_read_at(checkpoint->file, text, length, LENGTH_BYTES);
     if (status == O8_OK) status = check_opening(checkpoint, text, length);
-    if (status == O8_OK) status = o8_parse_json(text, length, &header);
+    if (status == O8_OK) status = decode_header(checkpoint, (o8_text){text, text + length});
     free(text);
-    if (status == O8_OK) status = decode_header(checkpoint, header);
-    json_decref(header);
     return status;
 }

@@ -5,6 +5,8 @@
 #include "src/config.h"
 #include "src/options.h"
 
+#include <stdlib.h>
+
 #define ALL (~0U)
 
 #define FIELD(member, range) O8_FIELD(o8_tensor, member, range, 0)
@@ -89,11 +91,12 @@ static o8_status check_size(const json_t *object, size_t fields) {
     return json_object_size(object) == fields ? O8_OK : O8_REFUSE("a field is unknown");
 }
 
-static o8_status read_struct(const json_t *manifest, const char *key, o8_fields fields,
-                             void *owner) {
-    const json_t *object = json_object_get(manifest, key);
-    o8_status status = o8_read_fields(object, fields, ALL, owner);
+static o8_status read_struct(o8_text text, const char *key, o8_fields fields, void *owner) {
+    json_t *object = NULL;
+    o8_status status = o8_parse_piece(text, &object);
+    if (status == O8_OK) status = o8_read_fields(object, fields, ALL, owner);
     if (status == O8_OK) status = check_size(object, o8_count_fields(fields, ALL));
+    json_decref(object);
     if (status != O8_OK) o8_prefix_error("%s", key);
     return status;
 }
@@ -111,10 +114,12 @@ static o8_status read_group(const json_t *object, o8_options *options) {
     return o8_check_options(options, &variant);
 }
 
-static o8_status read_record(const json_t *object, o8_record *record, size_t group_count) {
-    const json_t *name = json_object_get(object, "name");
-    record->tensor = o8_make_tensor(json_string_value(name), NULL, NULL, O8_F32, 0, 0);
+static o8_status read_record(const json_t *object, o8_record *record,
+                             const o8_checkpoint *checkpoint) {
+    json_t *name = json_object_get(object, "name");
     if (!json_is_string(name) && !json_is_null(name)) return O8_REFUSE("name is missing");
+    if (json_array_append(checkpoint->names, name)) return O8_NO_MEMORY;
+    record->tensor = o8_make_tensor(json_string_value(name), NULL, NULL, O8_F32, 0, 0);
     size_t fields = 1;
     for (int i = 0; i < RECORD_PARTS; i++) {
         void *owner = (char *)record + record_parts[i].offset;
@@ -123,8 +128,8 @@ static o8_status read_record(const json_t *object, o8_record *record, size_t gro
         fields += o8_count_fields(*record_parts[i].fields, ALL);
     }
     record->tensor.grad_dtype = record->tensor.dtype;
-    if (record->tensor.id == 0) return O8_REFUSE("id is 0");
-    if ((size_t)record->group >= group_count) return O8_REFUSE("its group is not in the file");
+    if ((size_t)record->group >= checkpoint->group_count)
+        return O8_REFUSE("its group is not in the file");
     O8_TRY(check_size(object, fields));
     return o8_check_tensor_shape(&record->tensor);
 }
@@ -138,37 +143,71 @@ static o8_status check_layout(o8_record *record, const o8_options *options) {
     return O8_REFUSE("bits, codec or has_history contradicts the options of its group");
 }
 
-static o8_status read_lists(o8_checkpoint *checkpoint, const json_t *groups,
-                            const json_t *tensors) {
-    if (json_array_size(groups) == 0) return O8_REFUSE("the manifest has no groups");
-    if (!json_is_array(tensors) || json_array_size(tensors) != checkpoint->count)
-        return O8_REFUSE("the manifest does not list the %zu tensors that the header announces",
-                         checkpoint->count);
-    O8_TRY(o8_reserve_records(checkpoint, json_array_size(groups), checkpoint->count));
-    for (size_t i = 0; i < checkpoint->group_count; i++) {
-        o8_status status = read_group(json_array_get(groups, i), &checkpoint->groups[i]);
+/* The array grows as groups pass, since a count alone could claim any amount of memory. */
+static o8_status read_groups(o8_checkpoint *checkpoint, o8_text items) {
+    if (!items.begin) return O8_REFUSE("the manifest has no groups");
+    for (size_t i = 0, capacity = 0; items.begin; i = ++checkpoint->group_count) {
+        if (i == capacity) {
+            capacity = 2 * capacity + 1;
+            o8_options *groups = realloc(checkpoint->groups, capacity * sizeof *groups);
+            if (!groups) return O8_NO_MEMORY;
+            checkpoint->groups = groups;
+        }
+        json_t *object = NULL;
+        o8_status status = o8_parse_piece(o8_next_item(&items), &object);
+        if (status == O8_OK) status = read_group(object, &checkpoint->groups[i]);
+        json_decref(object);
         if (status != O8_OK) o8_prefix_error("group %zu", i);
         O8_TRY(status);
     }
-    for (size_t i = 0; i < checkpoint->count; i++) {
-        o8_record *record = &checkpoint->records[i];
-        o8_status status = read_record(json_array_get(tensors, i), record, checkpoint->group_count);
-        if (status == O8_OK) status = check_layout(record, &checkpoint->groups[record->group]);
-        O8_TRY(o8_blame(status, &record->tensor, i));
-    }
-    return o8_index_records(checkpoint);
+    return O8_OK;
 }
 
-o8_status o8_read_manifest(o8_checkpoint *checkpoint, const json_t *manifest) {
-    if (json_integer_value(json_object_get(manifest, "block_size")) != O8_BLOCK_SIZE)
-        return O8_REFUSE("block_size is not %d", O8_BLOCK_SIZE);
+static o8_status read_records(o8_checkpoint *checkpoint, o8_text items) {
+    size_t i = 0;
+    for (; i < checkpoint->count && items.begin; i++) {
+        o8_record *record = &checkpoint->records[i];
+        json_t *object = NULL;
+        o8_status status = o8_parse_piece(o8_next_item(&items), &object);
+        if (status == O8_OK) status = read_record(object, record, checkpoint);
+        if (status == O8_OK) status = check_layout(record, &checkpoint->groups[record->group]);
+        json_decref(object);
+        O8_TRY(o8_blame(status, &record->tensor, i));
+        /* Version 1 wrote this for a tensor that was given no id. */
+        if (checkpoint->version == 1 && record->tensor.id == i + 1) record->tensor.id = 0;
+    }
+    if (i == checkpoint->count && !items.begin) return o8_index_records(checkpoint);
+    return O8_REFUSE("the manifest does not list the %zu tensors that the header announces",
+                     checkpoint->count);
+}
+
+static o8_status check_block_size(o8_text text) {
+    json_t *size = NULL;
+    O8_TRY(o8_parse_piece(text, &size));
+    bool is_ours = json_integer_value(size) == O8_BLOCK_SIZE;
+    json_decref(size);
+    return is_ours ? O8_OK : O8_REFUSE("block_size is not %d", O8_BLOCK_SIZE);
+}
+
+o8_status o8_read_manifest(o8_checkpoint *checkpoint, o8_text manifest) {
+    enum { BLOCK_SIZE, CONFIG, STEP_STATE, GROUPS, TENSORS, KEYS };
+    static const char *const keys[KEYS] = {"block_size", "config", "step_state", "groups",
+                                           "tensors"};
+    o8_text values[KEYS], groups, tensors;
+    O8_TRY(o8_split_object(manifest, "the manifest", keys, KEYS, values));
+    O8_TRY(check_block_size(values[BLOCK_SIZE]));
     o8_config resolved;
     checkpoint->config = o8_default_config();
-    O8_TRY(read_struct(manifest, "config", o8_config_fields, &checkpoint->config));
+    O8_TRY(read_struct(values[CONFIG], keys[CONFIG], o8_config_fields, &checkpoint->config));
     O8_TRY(o8_resolve_config(&checkpoint->config, &resolved));
-    O8_TRY(read_struct(manifest, "step_state", o8_step_state_fields, &checkpoint->step));
-    O8_TRY(o8_check_fields(o8_step_state_fields, &checkpoint->step, "step_state"));
-    O8_TRY(read_lists(checkpoint, json_object_get(manifest, "groups"),
-                      json_object_get(manifest, "tensors")));
-    return check_size(manifest, 5);
+    O8_TRY(
+        read_struct(values[STEP_STATE], keys[STEP_STATE], o8_step_state_fields, &checkpoint->step));
+    O8_TRY(o8_check_fields(o8_step_state_fields, &checkpoint->step, keys[STEP_STATE]));
+    O8_TRY(o8_open_items(values[GROUPS], "[]", keys[GROUPS], &groups));
+    O8_TRY(o8_open_items(values[TENSORS], "[]", keys[TENSORS], &tensors));
+    O8_TRY(o8_reserve_records(checkpoint, 0, checkpoint->count));
+    checkpoint->names = json_array();
+    if (!checkpoint->names) return O8_NO_MEMORY;
+    O8_TRY(read_groups(checkpoint, groups));
+    return read_records(checkpoint, tensors);
 }

@@ -65,7 +65,7 @@ o8_status o8_checkpoint_summarize(const o8_checkpoint *checkpoint, o8_checkpoint
     O8_REQUIRE(checkpoint);
     O8_REQUIRE(summary);
     *summary = (o8_checkpoint_summary){
-        .format_version = O8_FORMAT_VERSION,
+        .format_version = checkpoint->version,
         .file_bytes = checkpoint->data_start + checkpoint->data_bytes,
         .group_count = checkpoint->group_count,
         .tensor_count = checkpoint->count,

@@ -95,7 +95,7 @@ o8_status o8_records_of(o8_checkpoint *checkpoint, const o8_optimizer *optimizer
 void o8_clear_checkpoint(o8_checkpoint *checkpoint) {
     free(checkpoint->checksums);
     free(checkpoint->arrays);
-    json_decref(checkpoint->manifest);
+    json_decref(checkpoint->names);
     json_decref(checkpoint->places);
     free(checkpoint->records);
     free(checkpoint->groups);

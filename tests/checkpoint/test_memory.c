@@ -1,6 +1,10 @@
-/* Each allocation fails in turn; and saving and loading need no second copy of the state. */
+/* Each allocation fails in turn; and saving and loading need no second copy of the state, and no
+ * header takes memory out of proportion. */
 #include "common.h"
 #include "faults.h"
+#include "forge.h"
+
+#include <stdio.h>
 
 typedef struct job {
     rig *rig;
@@ -112,10 +116,97 @@ START_TEST(memory_does_not_grow_with_the_state) {
 }
 END_TEST
 
+/* Small, since the memory that a header takes is proportional to its length. */
+enum { HEADER_BYTES = 1000000 };
+
+/* Each is repeated, after the first `after` in the header, until that has HEADER_BYTES. */
+static const struct {
+    const char *after, *filler;
+} bloats[] = {
+    {"\"data_offsets\":[", "{},"},
+    {"\"data_offsets\":[", "["},
+    {"\"shape\":[", "0,"},
+    {"]}\"},", "\"a\":{},"},
+    {"]}\"},\"", "a"},
+    {"\"manifest\":", "[],"},
+    {"\"manifest\":\"", "["},
+    {"\"manifest\":\"{", "\\\"a\\\":{},"},
+    {"config\\\":{", "\\\"a\\\":{},"},
+    {"groups\\\":[", "{},"},
+    {"groups\\\":[", "0,"},
+    {"tensors\\\":[", "{},"},
+    {"name\\\":\\\"", "a"},
+    {"block_size\\\":", "9"},
+    {"rule\\\":\\\"", "a"},
+};
+
+static blob bloated(blob file, const char *after, const char *filler) {
+    unsigned char *data = file.bytes + data_start_of(file.bytes);
+    unsigned char *cut = memmem(file.bytes, (size_t)(data - file.bytes), after, strlen(after));
+    REQUIRE(cut, "the header has no %s", after);
+    cut += strlen(after);
+    unsigned char *bytes = host_alloc(file.size + HEADER_BYTES + 64);
+    unsigned char *end = mempcpy(bytes, file.bytes, (size_t)(cut - file.bytes));
+    while (end - bytes < HEADER_BYTES) end = mempcpy(end, filler, strlen(filler));
+    end = mempcpy(end, cut, (size_t)(data - cut));
+    while ((end - bytes) % 8) *end++ = ' ';
+    memcpy(bytes, &(uint64_t){(uint64_t)(end - bytes - 8)}, 8);
+    return (blob){bytes, (size_t)(end - bytes)};
+}
+
+/* 30 MB must be refused within 500 MB. This leaves room for the allocator's own. */
+static void require_refusal_in_proportion(const char *path, blob file) {
+    forge_checksums(file.bytes, file.size);
+    write_file(path, file);
+    o8_checkpoint *checkpoint = NULL;
+    long before = take_heap_use().bytes;
+    REQUIRE_FAILS(o8_checkpoint_open(&checkpoint, path), O8_BAD_CHECKPOINT, path);
+    double taken = (double)(take_heap_use().peak_bytes - before);
+    report("%.1f times the header: %.200s", taken / (double)data_start_of(file.bytes),
+           o8_last_error());
+    REQUIRE(!strstr(o8_last_error(), "truncated") && !strstr(o8_last_error(), "damaged"), "%s",
+            o8_last_error());
+    REQUIRE_AT_MOST(taken / (double)data_start_of(file.bytes), 12);
+}
+
+START_TEST(a_bloated_header_is_refused_in_little_memory) {
+    describe_case("%s after %s", bloats[_i].filler, bloats[_i].after);
+    const char *path = saved(small_rig(1));
+    require_refusal_in_proportion(path,
+                                  bloated(read_file(path), bloats[_i].after, bloats[_i].filler));
+}
+END_TEST
+
+/* Each tensor has a group of its own. With names, they are the longest, and all escapes. */
+START_TEST(a_long_header_loads_or_is_refused_at_its_end_in_little_memory) {
+    rig *r = small_rig(0);
+    const slot *s = r->slots[0];
+    for (int i = 0; i < (_i ? 20 : 1000); i++) {
+        char name[1025] = "";
+        o8_tensor tensor = s->tensor;
+        size_t group = 0;
+        memset(name, 1, 1024);
+        (void)snprintf(name + 1020, 5, "%04d", i);
+        tensor.name = _i ? name : NULL;
+        REQUIRE_OK(o8_optimizer_add_group(r->handle, &s->options, &group));
+        REQUIRE_OK(o8_optimizer_add_tensor(r->handle, group, &tensor, NULL));
+    }
+    const char *path = saved(r);
+    REQUIRE_OK(o8_optimizer_load(r->handle, path, NULL, NULL));
+    blob file = read_file(path);
+    *(char *)memrchr(file.bytes, ']', data_start_of(file.bytes)) = '0';
+    require_refusal_in_proportion(path, file);
+}
+END_TEST
+
 SUITE(memory) {
     add_test(suite, creating_and_adding_survive, 2, QUICK);
     add_test(suite, saving_survives, 2, QUICK);
     add_test(suite, loading_survives, 4, QUICK);
     add_test(suite, verifying_survives, 1, QUICK);
+    if (!testing_cuda()) {
+        add_test(suite, a_bloated_header_is_refused_in_little_memory, COUNT(bloats), QUICK);
+        add_test(suite, a_long_header_loads_or_is_refused_at_its_end_in_little_memory, 2, QUICK);
+    }
     add_test(suite, memory_does_not_grow_with_the_state, 1, LONG);
 }
