@@ -116,6 +116,10 @@ o8_optimizer *model_prepare(model *self, const bench_case *timed) {
     o8_optimizer *optimizer = NULL;
     require_ok(o8_optimizer_create(&optimizer, &timed->options, &timed->config));
 
+    if (with_master) {
+        load_pool(self, self->normal, weight_scale, O8_F32);
+        for (int64_t t = 0; t < self->run->tensors; t++) fill_from_pool(self, self->masters[t]);
+    }
     load_pool(self, self->normal, weight_scale, timed->dtype);
     for (int64_t t = 0; t < self->run->tensors; t++) {
         o8_tensor *tensor = &self->tensors[t];
@@ -124,10 +128,6 @@ o8_optimizer *model_prepare(model *self, const bench_case *timed) {
         tensor->master = with_master ? self->masters[t] : NULL;
         fill_from_pool(self, tensor->weight);
         require_ok(o8_optimizer_add_tensor(optimizer, 0, tensor, NULL));
-    }
-    if (with_master) {
-        load_pool(self, self->normal, weight_scale, O8_F32);
-        for (int64_t t = 0; t < self->run->tensors; t++) fill_from_pool(self, self->masters[t]);
     }
     const float loss_scale = timed->config.loss_scale > 0 ? (float)timed->config.loss_scale : 1;
     load_pool(self, self->heavy_tailed, grad_scale * loss_scale, timed->grad_dtype);

@@ -59,7 +59,7 @@ else()
 endif()
 target_compile_definitions(o8_core PRIVATE O8_HAVE_CUDA)
 target_sources(optim8 PRIVATE $<TARGET_OBJECTS:o8_cuda>)
-target_link_libraries(optim8 PRIVATE pthread dl)
+target_link_libraries(optim8 PRIVATE pthread)
 
 add_library(o8_cuda_driver STATIC EXCLUDE_FROM_ALL common/cuda_driver.c)
 target_include_directories(o8_cuda_driver PUBLIC ${PROJECT_SOURCE_DIR})

@@ -20,6 +20,7 @@ add_library(o8_core OBJECT
   src/device.c
   src/error.c
   src/fields.c
+  src/host_memory.c
   src/master.c
   src/optimizer.c
   src/optimizer_access.c
@@ -38,13 +39,14 @@ add_library(o8_core OBJECT
   kernels/cpu/threads.c)
 o8_configure_part(o8_core)
 target_compile_definitions(o8_core PRIVATE O8_VERSION_STRING="${PROJECT_VERSION}")
+set_source_files_properties(src/host_memory.c PROPERTIES COMPILE_DEFINITIONS _GNU_SOURCE)
 target_link_libraries(o8_core PRIVATE OpenMP::OpenMP_C)
 
 # It only gathers objects, so that the shared library can be linked from the same ones.
 add_library(optim8 STATIC $<TARGET_OBJECTS:o8_core>)
 add_library(optim8::optim8 ALIAS optim8)
 target_include_directories(optim8 INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
-target_link_libraries(optim8 PRIVATE OpenMP::OpenMP_C m)
+target_link_libraries(optim8 PRIVATE OpenMP::OpenMP_C m dl)
 
 # The kernels, once for each instruction set. Further arguments are its compiler flags.
 function(o8_add_isa isa)

@@ -34,7 +34,7 @@ struct o8_backend {
     o8_status (*copy)(o8_session *session, void *target, const void *source, size_t bytes);
     /* Waits for every stream of the device. */
     o8_status (*wait)(o8_session *session);
-    /* Whether kernels can reach this address, as far as the back end can tell. */
+    /* Whether kernels can reach this address, as far as the back end can tell. NULL on the CPU. */
     bool (*can_reach)(o8_session *session, const void *address);
 
     /* Sets job->lead, and tells whether a specialized kernel could take the job's rows and

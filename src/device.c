@@ -1,5 +1,6 @@
 #include "src/device.h"
 #include "src/error.h"
+#include "src/host_memory.h"
 
 /* OpenMP ends the process when it cannot start a thread, so absurd counts must not reach it. */
 enum { MOST_THREADS = 4096 };
@@ -46,6 +47,7 @@ o8_status o8_close(o8_session *session, o8_status status) {
 }
 
 o8_status o8_check_reach(o8_session *session, const char *field, const void *address) {
+    if (session->device.kind == O8_CPU) return o8_check_host_memory(field, address);
     if (!address || session->backend->can_reach(session, address)) return O8_OK;
     return O8_REFUSE("%s is not memory of CUDA device %d", field, session->device.index);
 }

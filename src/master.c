@@ -62,13 +62,15 @@ o8_status o8_compare_master(o8_session *session, const o8_tensor *tensor) {
     return status;
 }
 
-/* The stride is odd, so that the samples do not keep to one column. */
+/* The stride is odd, so that the samples do not keep to one column. A weight of zero passes, since
+ * a caller may load only the master and leave it to the step to write the weights. */
 o8_status o8_sample_master(const o8_tensor *tensor) {
     if (!tensor->master) return O8_OK;
     const uint16_t *weights = tensor->weight;
     int64_t size = o8_size_of(tensor);
     for (int64_t i = 0; i < size; i += (size / SAMPLES) | 1)
-        O8_TRY(compare_element(weights[i], tensor->dtype, tensor->master[i], i));
+        if (weights[i] != 0)
+            O8_TRY(compare_element(weights[i], tensor->dtype, tensor->master[i], i));
     return O8_OK;
 }
 

@@ -2,6 +2,7 @@
 #include "src/optimizer.h"
 #include "src/config.h"
 #include "src/error.h"
+#include "src/master.h"
 #include "src/options.h"
 #include "src/tensor.h"
 #include "src/workspace.h"
@@ -77,6 +78,7 @@ void o8_optimizer_destroy(o8_optimizer *optimizer) {
     free(optimizer->workspace.host.data);
     free(optimizer->params);
     free(optimizer->entries);
+    free(optimizer->members);
     free(optimizer->groups);
     free(optimizer);
 }
@@ -92,9 +94,13 @@ o8_status o8_optimizer_add_group(o8_optimizer *optimizer, const o8_options *opti
         o8_options *groups = realloc(optimizer->groups, capacity * sizeof *groups);
         if (!groups) return O8_NO_MEMORY;
         optimizer->groups = groups;
+        o8_members *members = realloc(optimizer->members, capacity * sizeof *members);
+        if (!members) return O8_NO_MEMORY;
+        optimizer->members = members;
         optimizer->group_capacity = capacity;
     }
     if (group) *group = optimizer->group_count;
+    optimizer->members[optimizer->group_count] = (o8_members){0};
     optimizer->groups[optimizer->group_count++] = copy;
     return O8_OK;
 }
@@ -124,12 +130,24 @@ o8_status o8_allocate_state(o8_session *session, o8_entry *entry) {
     return O8_OK;
 }
 
+void o8_link_entry(o8_optimizer *optimizer, size_t index) {
+    o8_entry *entry = &optimizer->entries[index];
+    o8_members *members = &optimizer->members[entry->group];
+    if (members->count++ == 0)
+        members->first = index;
+    else
+        optimizer->entries[members->last].next_in_group = index;
+    members->last = index;
+}
+
 static o8_status add_entry(o8_session *session, o8_optimizer *optimizer, o8_entry entry) {
     const o8_options *options = &optimizer->groups[entry.group];
     int64_t tiles = optimizer->tiles + o8_most_tiles_of(&entry.tensor);
     O8_TRY(o8_check_tensor_pointers(&entry.tensor, options));
     O8_TRY(o8_check_tensor_reach(session, &entry.tensor));
     O8_TRY(o8_check_reach(session, "options.lr_pointer", options->lr_pointer));
+    if (entry.tensor.master) O8_TRY(session->backend->wait(session)); /* any stream may fill it */
+    O8_TRY(o8_compare_master(session, &entry.tensor));
     O8_TRY(o8_allocate_state(session, &entry));
     char *name = entry.tensor.name ? strdup(entry.tensor.name) : NULL;
     o8_status status =
@@ -143,8 +161,8 @@ static o8_status add_entry(o8_session *session, o8_optimizer *optimizer, o8_entr
         return status;
     }
     entry.tensor.name = name;
-    if (entry.tensor.id == 0) entry.tensor.id = optimizer->count + 1;
-    optimizer->entries[optimizer->count++] = entry;
+    optimizer->entries[optimizer->count] = entry;
+    o8_link_entry(optimizer, optimizer->count++);
     optimizer->tiles = tiles;
     return O8_OK;
 }

@@ -9,14 +9,20 @@ typedef struct o8_entry {
     o8_state state;
     void *memory; /* that the state is bound to */
     size_t room;  /* its size */
-    size_t group;
+    size_t group, next_in_group;
 } o8_entry;
+
+/* A group's entries, as a list, so that changing the group visits no others. */
+typedef struct o8_members {
+    size_t count, first, last;
+} o8_members;
 
 struct o8_optimizer {
     o8_config config;
     o8_step_state *step_state;
 
     o8_options *groups;
+    o8_members *members; /* of each group */
     size_t group_count, group_capacity;
 
     o8_entry *entries;
@@ -37,6 +43,9 @@ static inline o8_param o8_param_at(const o8_optimizer *optimizer, size_t index) 
     const o8_entry *entry = &optimizer->entries[index];
     return (o8_param){&entry->tensor, &optimizer->groups[entry->group], &entry->state};
 }
+
+/* Appends the entry to its group's members. */
+void o8_link_entry(o8_optimizer *optimizer, size_t index);
 
 /* Sets `memory` and `room` for the entry's state. */
 o8_status o8_allocate_state(o8_session *session, o8_entry *entry);

@@ -1,6 +1,7 @@
 /* Reading and changing what a handle holds. */
 #include "src/config.h"
 #include "src/error.h"
+#include "src/host_memory.h"
 #include "src/optimizer.h"
 #include "src/state.h"
 #include "src/tensor.h"
@@ -23,26 +24,33 @@ o8_status o8_check_index(const o8_optimizer *optimizer, size_t index) {
     return O8_REFUSE("index is %zu, and the optimizer has %zu tensors", index, optimizer->count);
 }
 
-static o8_status replace_tensor(o8_optimizer *optimizer, size_t index, const o8_tensor *moved) {
+/* On CUDA, asking would mean entering a context for each call. */
+static o8_status check_on_cpu(const o8_optimizer *optimizer, const char *field,
+                              const void *address) {
+    return optimizer->config.device.kind == O8_CPU ? o8_check_host_memory(field, address) : O8_OK;
+}
+
+static o8_status replace_tensor(o8_optimizer *optimizer, size_t index, const o8_tensor *moved,
+                                const char *field, const void *address) {
     o8_entry *entry = &optimizer->entries[index];
-    O8_TRY(
-        o8_blame(o8_check_tensor_pointers(moved, &optimizer->groups[entry->group]), moved, index));
-    entry->tensor = *moved;
-    return O8_OK;
+    o8_status status = o8_check_tensor_pointers(moved, &optimizer->groups[entry->group]);
+    if (status == O8_OK && o8_size_of(moved) > 0) status = check_on_cpu(optimizer, field, address);
+    if (status == O8_OK) entry->tensor = *moved;
+    return o8_blame(status, moved, index);
 }
 
 o8_status o8_optimizer_set_weight(o8_optimizer *optimizer, size_t index, void *weight) {
     O8_TRY(o8_check_index(optimizer, index));
     o8_tensor moved = optimizer->entries[index].tensor;
     moved.weight = weight;
-    return replace_tensor(optimizer, index, &moved);
+    return replace_tensor(optimizer, index, &moved, "weight", weight);
 }
 
 o8_status o8_optimizer_set_grad(o8_optimizer *optimizer, size_t index, void *grad) {
     O8_TRY(o8_check_index(optimizer, index));
     o8_tensor moved = optimizer->entries[index].tensor;
     moved.grad = grad;
-    return replace_tensor(optimizer, index, &moved);
+    return replace_tensor(optimizer, index, &moved, "grad", grad);
 }
 
 o8_status o8_optimizer_set_lr(o8_optimizer *optimizer, size_t group, double lr) {
@@ -67,8 +75,10 @@ o8_status o8_optimizer_set_options(o8_optimizer *optimizer, size_t group,
     o8_variant variant;
     O8_TRY(o8_check_group(optimizer, group));
     O8_TRY(o8_check_options(options, &variant));
-    for (size_t i = 0; i < optimizer->count; i++) {
-        if (optimizer->entries[i].group != group) continue;
+    O8_TRY(check_on_cpu(optimizer, "options.lr_pointer", options->lr_pointer));
+    const o8_members *members = &optimizer->members[group];
+    for (size_t i = members->first, left = members->count; left > 0;
+         i = optimizer->entries[i].next_in_group, left--) {
         o8_param param = o8_param_at(optimizer, i);
         param.options = options;
         O8_TRY(o8_blame(o8_check_param(&param, &variant), param.tensor, i));

@@ -1,6 +1,7 @@
 /* The stateless step: check everything, hand the table over, run the phases. */
 #include "src/config.h"
 #include "src/error.h"
+#include "src/master.h"
 #include "src/overlap.h"
 #include "src/planner.h"
 #include "src/tensor.h"
@@ -88,6 +89,17 @@ static o8_status check_reach(step *self) {
     return o8_blame(status, first->tensor, 0);
 }
 
+/* Catches weights or a master that were loaded without the other. On CUDA it would take a wait. */
+static o8_status sample_masters(step *self) {
+    for (size_t i = 0; i < self->plan.job_count && self->session.device.kind == O8_CPU; i++) {
+        const o8_tensor *tensor = self->params[i].tensor;
+        if (!tensor->master || !tensor->grad) continue;
+        o8_status status = o8_check_tensor_reach(&self->session, tensor);
+        O8_TRY(o8_blame(status ? status : o8_sample_master(tensor), tensor, i));
+    }
+    return O8_OK;
+}
+
 static o8_status plan_and_run(step *self) {
     size_t count = self->plan.job_count;
     self->table = o8_table_in(self->workspace.host.data, count);
@@ -100,6 +112,7 @@ static o8_status plan_and_run(step *self) {
     O8_TRY(o8_check_overlap(&memory, o8_overlap_scratch_in(&self->workspace, count)));
     O8_TRY(check_shards(self));
     O8_TRY(check_reach(self));
+    O8_TRY(sample_masters(self));
     O8_TRY(hand_over(self));
     return run_phases(self);
 }

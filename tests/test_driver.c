@@ -48,6 +48,54 @@ START_TEST(the_cpu_never_opens_the_driver) {
 }
 END_TEST
 
+static CUresult allow_only_questions(const char *function) {
+    REQUIRE(strcmp(function, "cuPointerGetAttributes") == 0, "the CPU called %s", function);
+    return CUDA_SUCCESS;
+}
+
+START_TEST(the_cpu_never_starts_a_driver_that_is_loaded) {
+    void *driver = dlopen("libcuda.so.1", RTLD_NOW);
+    const o8_standin_controls *controls = driver ? dlsym(driver, O8_STANDIN_SYMBOL) : NULL;
+    REQUIRE(controls, "libcuda.so.1 is not the stand-in");
+    controls->intercept(allow_only_questions);
+    require_a_good_step(cpu_device);
+}
+END_TEST
+
+/* The program loads the driver itself, after the library has looked for one. */
+START_TEST(cuda_memory_is_refused_on_the_cpu) {
+    o8_options options = plain_adamw();
+    options.rounding = O8_ROUND_MASTER;
+    rig *r = rig_on(cpu_device, HANDLE);
+    const slot *s = rig_add_flat(r, options, O8_BF16);
+    use_standin();
+    REQUIRE_CUDA(use_cuda_device(0));
+    CUdeviceptr address = 0;
+    REQUIRE_CUDA(cu.cuMemAlloc(&address, FLAT_SIZE * sizeof(float)));
+    void *memory = o8_cuda_pointer(address);
+
+    o8_tensor tensors[] = {s->tensor, s->tensor, s->tensor};
+    const char *const fields[] = {"weight is memory of a CUDA", "grad is", "master is"};
+    tensors[0].weight = tensors[1].grad = tensors[2].master = memory;
+    for (int i = 0; i < COUNT(tensors); i++) {
+        o8_param param = {&tensors[i], &s->options, &s->state};
+        REQUIRE_REFUSED(o8_optimizer_add_tensor(r->handle, 0, &tensors[i], NULL), TENSOR_NAME,
+                        fields[i], "CPU");
+        REQUIRE_REFUSED(o8_step(NULL, &param, 1, NULL, NULL, NULL), fields[i], "CUDA");
+    }
+    options.lr_pointer = memory;
+    REQUIRE_REFUSED(o8_optimizer_set_options(r->handle, 0, &options), "lr_pointer", "CUDA");
+    REQUIRE_REFUSED(o8_optimizer_set_weight(r->handle, 0, memory), fields[0]);
+    REQUIRE_REFUSED(o8_optimizer_set_grad(r->handle, 0, memory), fields[1], "CUDA");
+    REQUIRE_REFUSED(o8_master_get(cpu_device, &s->param, memory, NULL), "CUDA");
+
+    REQUIRE_CUDA(cu.cuMemAllocHost(&memory, FLAT_SIZE * sizeof(float)));
+    REQUIRE_OK(o8_optimizer_set_grad(r->handle, 0, memory));
+    REQUIRE_CUDA(cu.cuMemAllocManaged(&address, FLAT_SIZE * sizeof(float), CU_MEM_ATTACH_GLOBAL));
+    REQUIRE_OK(o8_optimizer_set_grad(r->handle, 0, o8_cuda_pointer(address)));
+}
+END_TEST
+
 /* A context costs hundreds of megabytes, and each rank of a job would leave one on device 0. */
 START_TEST(only_the_chosen_device_gets_a_context) {
     o8_options options = plain_adamw();
@@ -176,6 +224,8 @@ int main(void) {
     tcase_add_loop_test(tests, an_unfit_driver_is_explained_and_the_cpu_still_works, 0,
                         COUNT(unfit_drivers));
     tcase_add_test(tests, the_cpu_never_opens_the_driver);
+    tcase_add_test(tests, the_cpu_never_starts_a_driver_that_is_loaded);
+    tcase_add_test(tests, cuda_memory_is_refused_on_the_cpu);
     tcase_add_test(tests, only_the_chosen_device_gets_a_context);
     tcase_add_test(tests, a_device_works_again_after_a_reset);
     tcase_add_test(tests, the_very_first_step_can_be_captured);

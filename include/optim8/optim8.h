@@ -226,7 +226,7 @@ typedef struct o8_tensor {
     o8_dtype grad_dtype; /* any, except that f64 goes only with f64 */
     int64_t rows, row_length;
     int state_bits; /* 8 or 32 overrides the options; 0 follows them */
-    uint64_t id;    /* keys the rounding; 0 stands for 1 + the tensor's place in the step */
+    uint64_t id;    /* not 0 gives it rounding of its own; tied copies need equal ids */
 
     /* A shard holds `rows` rows from `first_row` on, of `global_rows`. Both 0 if not sharded. */
     int64_t first_row, global_rows;
@@ -251,7 +251,7 @@ static inline o8_tensor o8_make_tensor(const char *name, void *weight, void *gra
 
 /* Device memory; all zero is fresh. */
 typedef struct o8_state_header {
-    int64_t step;       /* steps taken */
+    int64_t step;       /* steps taken; one without a finite gradient element is not counted */
     uint64_t nonfinite; /* elements left out of a step so far, for a non-finite square */
     double ratio_eps;   /* the eps that the adaptive codec's ratios were taken with */
 } o8_state_header;
@@ -314,7 +314,8 @@ O8_API o8_status o8_workspace_describe(o8_workspace *workspace, const o8_param *
                                        size_t count);
 
 /* One step of every tensor that has a gradient (an empty tensor needs none). With a workspace it
- * never allocates or waits, and a CUDA graph can capture it.
+ * never allocates or waits, and a CUDA graph can capture it. On the CPU it refuses a master if a
+ * sample of it fails o8_master_check(); on CUDA that call is the caller's to make.
  *   config      NULL for the defaults
  *   step_state  device memory; may be NULL without a dynamic loss scale
  *   workspace   may be NULL on the CPU, and is then allocated for the call */

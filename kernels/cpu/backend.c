@@ -39,11 +39,6 @@ static o8_status wait_for_all(o8_session *session) {
     return O8_OK;
 }
 
-static bool can_reach(o8_session *session, const void *address) {
-    (void)session, (void)address;
-    return true;
-}
-
 typedef struct phase_call {
     const o8_cpu_kernels *kernels;
     const o8_plan *plan;
@@ -158,7 +153,6 @@ const o8_backend o8_cpu_backend = {.open = o8_choose_isa,
                                    .release = release,
                                    .copy = copy,
                                    .wait = wait_for_all,
-                                   .can_reach = can_reach,
                                    .run = run,
                                    .convert = convert,
                                    .count_rejects = count_rejects};

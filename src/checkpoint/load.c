@@ -11,7 +11,8 @@ typedef struct loader {
     o8_session session;
     o8_checkpoint *saved;
     o8_match match;
-    o8_entry *entries; /* the handle's next; after the swap, its last */
+    o8_entry *entries;   /* the handle's next; after the swap, its last */
+    o8_members *members; /* likewise */
     void *staging;
     o8_reencoder reencoder;
 } loader;
@@ -75,7 +76,8 @@ static o8_status place_state(loader *self, size_t index) {
 static o8_status place_all(loader *self) {
     size_t count = self->optimizer->count;
     self->entries = o8_new_array(count, sizeof *self->entries);
-    if (!self->entries) return O8_NO_MEMORY;
+    self->members = o8_new_array(self->saved->group_count, sizeof *self->members);
+    if (!self->entries || !self->members) return O8_NO_MEMORY;
     for (size_t i = 0; i < count; i++) self->entries[i] = self->optimizer->entries[i];
     for (size_t i = 0; i < count; i++) O8_TRY(place_state(self, i));
     return O8_OK;
@@ -92,6 +94,10 @@ static void adopt(loader *self) {
     optimizer->groups = self->match.groups;
     optimizer->group_count = optimizer->group_capacity = self->saved->group_count;
     self->match.groups = last_groups;
+    o8_members *last_members = optimizer->members;
+    optimizer->members = self->members;
+    self->members = last_members;
+    for (size_t i = 0; i < optimizer->count; i++) o8_link_entry(optimizer, i);
 
     o8_config own = optimizer->config, *config = &optimizer->config;
     *config = self->saved->config;
@@ -156,6 +162,7 @@ o8_status o8_optimizer_load(o8_optimizer *optimizer, const char *path,
     loader self = {.optimizer = optimizer};
     O8_TRY(o8_checkpoint_open(&self.saved, path));
     o8_status status = load(&self, options && options->convert, stream);
+    free(self.members);
     free(self.entries);
     free(self.reencoder.scratch);
     free(self.staging);

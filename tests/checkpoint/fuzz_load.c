@@ -37,6 +37,8 @@ static o8_status add(o8_optimizer *optimizer, o8_tensor tensor, const o8_options
     tensor.grad = memory[i].grad;
     tensor.master = is_half && options->rounding == O8_ROUND_MASTER ? memory[i].master : NULL;
     memset(&memory[i], 0x3c, sizeof memory[i]);
+    for (size_t k = 0; tensor.dtype == O8_F16 && k < MOST_ELEMENTS; k++)
+        memory[i].master[k] = 0x1.0fp0F; /* 0x3c3c as fp16 */
     CHECK(o8_optimizer_add_group(optimizer, options, &group) == O8_OK);
     return o8_optimizer_add_tensor(optimizer, group, &tensor, NULL);
 }

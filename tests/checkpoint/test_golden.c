@@ -118,6 +118,13 @@ START_TEST(version_1_loads) {
                            json_array_get(json_object_get(decoded, "tensors"), (size_t)i)),
                 "tensor %d decodes to other values: stored state has changed its meaning", i);
     REQUIRE_TRUE(json_equal(recorded, decoded));
+    for (size_t i = 0; i < r->count; i++) REQUIRE_EQUAL(r->slots[i]->tensor.id, 0);
+    o8_checkpoint *checkpoint = NULL;
+    o8_checkpoint_summary summary;
+    REQUIRE_OK(o8_checkpoint_open(&checkpoint, file));
+    REQUIRE_OK(o8_checkpoint_summarize(checkpoint, &summary));
+    o8_checkpoint_close(checkpoint);
+    REQUIRE_EQUAL(summary.format_version, 1);
     rig_run(r, 1, 1);
 }
 END_TEST

@@ -27,7 +27,9 @@ static rig *every_format(o8_device device, int index, bool as_saved, bool revers
         if (k > 4) options.codec = O8_CODEC_DYNAMIC;
         if (dtype_bytes(dtype) == 2) options.rounding = (index + k) % (O8_ROUND_MASTER + 1);
         if (!as_saved && options.rounding != O8_ROUND_MASTER) options = plain_adamw();
-        add_named(r, names[k], options, k == 2 ? shaped(dtype, 30, 10) : shaped(dtype, 2, 300));
+        o8_tensor tensor = k == 2 ? shaped(dtype, 30, 10) : shaped(dtype, 2, 300);
+        if (as_saved) tensor.id = (uint64_t)k + 1;
+        add_named(r, names[k], options, tensor);
     }
     return r;
 }
@@ -372,7 +374,30 @@ START_TEST(a_graph_survives_a_rollback) {
 END_TEST
 #endif
 
+/* Tensors 0 and 2 share a group in the file, and tensor 1 has the other. */
+START_TEST(a_group_answers_for_its_own_tensors_also_after_a_load) {
+    o8_optimizer *from = flat_rig(plain_adamw(), 4, 0)->handle;
+    o8_options options = plain_adamw();
+    rig *to = flat_rig(options, 4, 0);
+    REQUIRE_OK(o8_optimizer_add_group(from, &options, NULL));
+    REQUIRE_OK(o8_optimizer_add_tensor(
+        from, 1, &add_named(to, "b", options, shaped(O8_F32, 1, 8))->tensor, NULL));
+    REQUIRE_OK(o8_optimizer_add_tensor(
+        from, 0, &add_named(to, "c", options, shaped(O8_F32, 1, 6))->tensor, NULL));
+    const char *path = path_in(new_folder(), "state");
+    REQUIRE_OK(o8_optimizer_save(from, path, NULL));
+    REQUIRE_OK(o8_optimizer_load(to->handle, path, NULL, NULL));
+    o8_optimizer *handle = _i ? to->handle : from;
+    options.min_8bit_size = 7;
+    REQUIRE_OK(o8_optimizer_set_options(handle, 0, &options));
+    REQUIRE_REFUSED(o8_optimizer_set_options(handle, 1, &options), "tensor 1 \"b\"");
+    options.min_8bit_size = 5;
+    REQUIRE_REFUSED(o8_optimizer_set_options(handle, 0, &options), "tensor 2 \"c\"");
+}
+END_TEST
+
 SUITE(load) {
+    add_test(suite, a_group_answers_for_its_own_tensors_also_after_a_load, 2, QUICK);
     add_test(suite, resumes_from_the_cpu, variant_count, QUICK);
     if (testing_cuda()) add_test(suite, resumes_on_the_cpu, path_count(), QUICK);
     add_test(suite, late_steps_count_exactly, COUNT(late_steps), QUICK);
