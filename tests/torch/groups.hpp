@@ -44,20 +44,16 @@ START_TEST(a_group_inherits_only_what_it_does_not_set) {
 END_TEST
 
 START_TEST(adding_a_group_through_the_base_class_warns) {
-    struct Listener : c10::WarningHandler {
-        void process(const c10::Warning &warning) override { heard += warning.msg(); }
-        std::string heard;
-    } listener;
-    const c10::WarningUtils::WarningHandlerGuard guard(&listener);
+    Listener listener;
     const Tensors w = {zeros(), zeros()};
     ours::AdamW optimizer({w[0]});
     push(optimizer, {w[0]}, 1);
-    ck_assert_str_eq(listener.heard.c_str(), "");
+    ck_assert(listener.heard.empty());
     static_cast<theirs::Optimizer &>(optimizer).add_param_group(
         group({w[1]}, theirs::AdamWOptions(0.5)));
     push(optimizer, w, 1);
     ck_assert_double_eq_tol(average(w[1]), -0.5, 1e-6);
-    ck_assert_ptr_nonnull(std::strstr(listener.heard.c_str(), "not virtual"));
+    ck_assert_ptr_nonnull(std::strstr(listener.heard.at(0).c_str(), "not virtual"));
 }
 END_TEST
 
@@ -92,6 +88,70 @@ START_TEST(a_tied_weight_gets_one_step) {
     ours::AdamW other({weight});
     ASSERT_REFUSED("only one group", other.add_param_group(Tensors{weight}));
     ck_assert_uint_eq(other.param_groups().size(), 1);
+}
+END_TEST
+
+START_TEST(tensors_that_share_all_their_memory_get_one_step) {
+    const Tensor first = zeros(), second = leaf(first);
+    ours::SGD optimizer({first, second}, ours::SGDOptions(1).weight_decay(0.5),
+                        optim8::Config().zero_grad(true));
+    push(optimizer, {second}, 1);
+    ck_assert_double_eq(average(first), -1);
+    first.mutable_grad() = at::full_like(first, 2);
+    push(optimizer, {second}, 1);
+    ck_assert_double_eq(average(first), -0.5 - 3);
+    ck_assert_double_eq(average(first.grad() + second.grad()), 0);
+    load(optimizer, saved(optimizer));
+    first.mutable_grad() = second.mutable_grad() = at::ones_like(first);
+    optimizer.step();
+    ck_assert_double_eq(average(second), -1.75 - 1);
+}
+END_TEST
+
+// Reading the other groups is what would make it quadratic, and this one cannot be read.
+START_TEST(a_group_is_added_or_changed_without_reading_the_others) {
+    ours::AdamW optimizer({zeros()});
+    optimizer.param_groups()[0].set_options(std::make_unique<theirs::SGDOptions>(1));
+    optimizer.add_param_group(Tensors{zeros()});
+    optimizer.options(1).lr(0.5);
+    ck_assert_double_eq(optimizer.param_groups()[1].options().get_lr(), 0.5);
+    ASSERT_REFUSED("another rule", optimizer.step());
+}
+END_TEST
+
+START_TEST(a_shrunk_storage_is_refused) {
+    const Tensor good = zeros(), weight = zeros();
+    ours::AdamW optimizer({good, weight});
+    push(optimizer, {good, weight}, 1);
+    const Tensors before = copies({good});
+    const Tensors shrunk = {weight, weight.grad(), optimizer.state_of(weight)->values[1]};
+    shrunk[_i].storage().set_nbytes(shrunk[_i].nbytes() - 1);
+    const char *const complaints[] = {"parameter 1 of group 0 has a weight whose storage",
+                                      "gradient whose storage", "state's exp_avg"};
+    ASSERT_REFUSED(complaints[_i], optimizer.step());
+    ASSERT_SAME({good}, before);
+}
+END_TEST
+
+START_TEST(a_run_that_has_stopped_learning_says_so_at_growing_intervals) {
+    const Tensor weight = zeros();
+    ours::AdamW optimizer({weight}, {}, optim8::Config().skip_nonfinite(_i));
+    Listener listener;
+    const auto warnings_in = [&](int steps, double grad) {
+        listener.heard.clear();
+        for (int step = 0; step < steps; step++) {
+            push(optimizer, {weight}, grad);
+            optimizer.step_state(); // so that a GPU keeps up
+        }
+        return listener.heard.size();
+    };
+    ck_assert_uint_eq(warnings_in(50, 1), 0);
+    ck_assert_uint_eq(warnings_in(20, NAN), _i ? 0 : 3);
+    ck_assert_uint_eq(warnings_in(180, NAN), _i ? 2 : 1);
+    ck_assert_uint_eq(warnings_in(400, NAN), 1);
+    ck_assert_uint_eq(warnings_in(50, 1), 0);
+    load(optimizer, saved(optimizer));
+    ck_assert_uint_eq(warnings_in(50, 1), 0);
 }
 END_TEST
 
@@ -147,6 +207,10 @@ inline TCase *group_tests() {
     tcase_add_test(tests, adding_a_group_through_the_base_class_warns);
     tcase_add_test(tests, parameters_without_a_gradient_are_left_alone);
     tcase_add_test(tests, a_tied_weight_gets_one_step);
+    tcase_add_test(tests, tensors_that_share_all_their_memory_get_one_step);
+    tcase_add_test(tests, a_group_is_added_or_changed_without_reading_the_others);
+    tcase_add_loop_test(tests, a_shrunk_storage_is_refused, 0, 3);
+    tcase_add_loop_test(tests, a_run_that_has_stopped_learning_says_so_at_growing_intervals, 0, 2);
     tcase_add_test(tests, autograd_notices_a_step);
     tcase_add_test(tests, dtypes_mix_and_may_change);
     tcase_add_test(tests, what_cannot_be_stepped_is_refused_first);

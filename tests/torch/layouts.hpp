@@ -93,7 +93,7 @@ START_TEST(overlapping_weights_are_refused_before_any_write) {
         ours::SGD optimizer(w, 1);
         push(optimizer, w, 1);
     };
-    ASSERT_REFUSED("parameter 1 of group 0", step(memory, memory));
+    ASSERT_REFUSED("parameter 1 of group 0", step(memory, memory.t()));
     ASSERT_REFUSED("overlaps", step(memory.narrow(0, 0, 5), memory.narrow(0, 4, 4)));
     ASSERT_REFUSED("overlaps", step(memory.narrow(1, 0, 6), memory.narrow(1, 5, 5)));
     ASSERT_REFUSED("overlaps", step(memory[7], memory.narrow(1, 9, 1)));

@@ -85,14 +85,87 @@ START_TEST(a_failed_load_changes_nothing) {
     ASSERT_REFUSED("parameter 1 of group 0 has shape [50, 101]", load(target, saved(peer)));
 
     torch::serialize::OutputArchive newer;
-    newer.write("optim8_version", c10::IValue(2));
+    newer.write("optim8_version", c10::IValue(3));
     std::ostringstream stream;
     newer.save_to(stream);
-    ASSERT_REFUSED("format version 2", load(target, stream.str()));
+    ASSERT_REFUSED("format version 3", load(target, stream.str()));
 
     train(target, 3, 6);
     train(witness, 3, 6);
     ASSERT_SAME(a, b);
+}
+END_TEST
+
+START_TEST(impossible_values_are_refused_and_change_nothing) {
+    const Tensors w = model();
+    ours::AdamW source(w, 0.5), target(w);
+    train(source, 0, 1);
+    train(target, 0, 2);
+    const std::string before = saved(target);
+    const auto words = [](const Tensor &bytes) { return bytes.view(at::kFloat); };
+    if (_i == 0) source.state_of(w[1])->header.view(at::kLong)[0] = -1;
+    if (_i == 1) words(source.state_of(w[1])->scales)[3] = NAN;
+    if (_i == 2) words(source.state_of(w[2])->values[0])[3] = -1;
+    const char *const complaints[] = {"parameter 1 of group 0\": header.step is -1",
+                                      "scales has a scale", "exp_avg_sq has a value"};
+    ASSERT_REFUSED(complaints[_i], load(target, saved(source)));
+    ours::AdamW witness(w);
+    load(witness, before);
+    ck_assert_double_eq(target.options().lr(), 1e-3);
+    for (const Tensor &weight : w)
+        ck_assert(target.state_of(weight)->values[0].equal(witness.state_of(weight)->values[0]));
+}
+END_TEST
+
+START_TEST(impossible_counts_and_doubles_are_refused) {
+    const Tensor weight = zeros({8}, at::kDouble);
+    theirs::AdamW peer({weight});
+    push(peer, {weight}, 1);
+    static_cast<theirs::AdamWParamState &>(*peer.state().begin()->second).exp_avg()[0] = NAN;
+    ours::AdamW optimizer({weight});
+    ASSERT_REFUSED("exp_avg has a value", optimizer.from_torch(peer));
+
+    ours::detail::Snapshot forged{optimizer.config(),
+                                  optimizer.step_state(),
+                                  {{o8_default_options(O8_ADAMW), {std::nullopt}}}};
+    forged.step_state.loss_scale = -1;
+    torch::serialize::OutputArchive archive;
+    ours::detail::record_of(forged, O8_ADAMW).write(archive);
+    std::ostringstream stream;
+    archive.save_to(stream);
+    ASSERT_REFUSED("step_state.loss_scale", load(optimizer, stream.str()));
+    ck_assert_ptr_null(optimizer.state_of(weight));
+}
+END_TEST
+
+START_TEST(an_archive_may_be_written_after_more_steps) {
+    const Tensor weight = zeros();
+    ours::AdamW optimizer({weight});
+    push(optimizer, {weight}, 1, 2);
+    torch::serialize::OutputArchive archive;
+    optimizer.save(archive);
+    push(optimizer, {weight}, -1, 3);
+    std::ostringstream stream;
+    archive.save_to(stream);
+    load(optimizer, stream.str());
+    ck_assert_int_eq(optimizer.state_of(weight)->step(), 2);
+}
+END_TEST
+
+START_TEST(a_schedule_may_end_under_zero) {
+    const Tensor weight = zeros();
+    ours::AdamW first({weight}), second({weight});
+    push(first, {weight}, 1);
+    const Tensors before = copies({weight});
+    first.options().set_lr(0.3 - 3 * 0.1);
+    first.step();
+    first.options().set_lr(-1e-5);
+    load(second, saved(first));
+    ck_assert_double_eq(second.options().lr(), -1e-5);
+    ck_assert_int_eq(second.state_of(weight)->step(), 2);
+    load(first, saved(second.to_torch()));
+    ASSERT_REFUSED("options.lr is -1e-05", first.step());
+    ASSERT_SAME({weight}, before);
 }
 END_TEST
 
@@ -163,6 +236,10 @@ inline TCase *resume_tests() {
     tcase_add_test(tests, the_step_count_goes_on_exactly);
     tcase_add_test(tests, saved_options_win_until_they_are_changed);
     tcase_add_test(tests, a_failed_load_changes_nothing);
+    tcase_add_loop_test(tests, impossible_values_are_refused_and_change_nothing, 0, 3);
+    tcase_add_test(tests, impossible_counts_and_doubles_are_refused);
+    tcase_add_test(tests, an_archive_may_be_written_after_more_steps);
+    tcase_add_test(tests, a_schedule_may_end_under_zero);
     tcase_add_test(tests, a_flipped_byte_is_found);
     tcase_add_test(tests, training_moves_from_torch_and_back);
     tcase_add_test(tests, every_array_of_torchs_makes_the_round_trip);

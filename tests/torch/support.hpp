@@ -88,6 +88,13 @@ inline std::string error_of(const std::function<void()> &action) {
     return "no error";
 }
 
+// Collects the warnings of its lifetime.
+struct Listener : c10::WarningHandler {
+    void process(const c10::Warning &warning) override { heard.push_back(warning.msg()); }
+    std::vector<std::string> heard;
+    c10::WarningUtils::WarningHandlerGuard guard{this};
+};
+
 #define ASSERT_SAME(a, b) ck_assert_double_eq(distance(a, b), 0)
 
 #define ASSERT_REFUSED(words, ...)                                                                 \

@@ -2,17 +2,11 @@
 #ifndef OPTIM8_TORCH_BATCH_HPP
 #define OPTIM8_TORCH_BATCH_HPP
 
+#include <optim8/torch/members.hpp>
 #include <optim8/torch/overlap.hpp>
 #include <optim8/torch/state.hpp>
 
 namespace optim8::optim::detail {
-
-// A parameter, listed once even where it is tied.
-struct Member {
-    at::Tensor weight;
-    Place place;
-    uint64_t id; // keys its rounding, whichever others have gradients
-};
 
 class Batch {
   public:
@@ -21,18 +15,18 @@ class Batch {
     at::Device device;
 
     // `options` must last until run() returns.
-    void add(const Member &member, const o8_options &options, const ParamState &state) {
+    void add(const Member &member, const at::Tensor &grad, const o8_options &options,
+             const ParamState &state) {
         const Layout &layout = state.layout();
         Entry entry{member,
                     layout.dense(member.weight),
-                    layout.dense(member.weight.grad()),
+                    layout.dense(grad),
                     layout.describe(),
                     state.bind(),
                     &options};
         entry.tensor.weight = entry.weight.data_ptr();
         entry.tensor.grad = entry.grad.data_ptr();
         entry.tensor.grad_dtype = dtype_of(entry.grad).value_or(O8_F32);
-        entry.tensor.id = member.id;
         entries_.push_back(std::move(entry));
     }
 
@@ -90,16 +84,16 @@ class Batch {
 
     // Autograd learns of a write through the version counter, which torch's own operators bump.
     static void finish(const Entry &entry, bool zeroed_grad) {
-        const at::Tensor &weight = entry.member.weight, &grad = weight.grad();
-        if (entry.weight.is_same(weight))
+        if (!entry.weight.is_same(entry.member.weight)) entry.member.weight.copy_(entry.weight);
+        entry.member.each_tensor([&](const at::Tensor &weight) {
             weight.unsafeGetTensorImpl()->bump_version();
-        else
-            weight.copy_(entry.weight);
-        if (!zeroed_grad || grad._is_zerotensor()) return;
-        if (entry.grad.is_same(grad))
-            grad.unsafeGetTensorImpl()->bump_version();
-        else
-            grad.zero_();
+            const at::Tensor &grad = weight.grad();
+            if (!zeroed_grad || !grad.defined() || grad._is_zerotensor()) return;
+            if (entry.grad.is_same(grad))
+                grad.unsafeGetTensorImpl()->bump_version();
+            else
+                grad.zero_();
+        });
     }
 
     std::vector<Entry> entries_;

@@ -5,6 +5,7 @@
 
 #include <optim8/optim8.h>
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/Parallel.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
@@ -58,6 +59,14 @@ class OnDevice {
     c10::DeviceGuard guard_;
 };
 
+// Sharding and offloading free a tensor's storage by resizing it, and leave the shape as it was.
+inline bool has_its_memory(const at::Tensor &tensor) {
+    return tensor.numel() == 0 || tensor._is_zerotensor() ||
+           tensor.storage().nbytes() >=
+               at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(),
+                                                tensor.element_size(), tensor.storage_offset());
+}
+
 inline at::Tensor zero_bytes(size_t count, at::Device device) {
     return at::zeros({int64_t(count)}, at::device(device).dtype(at::kByte));
 }
@@ -69,7 +78,8 @@ template <class T> at::Tensor bytes_of(T value, at::Device device) {
 
 template <class T> T read_as(const at::Tensor &bytes) {
     T value;
-    TORCH_CHECK(bytes.nbytes() == sizeof value, "optim8: a header is not ", sizeof value, " bytes");
+    TORCH_CHECK(bytes.nbytes() == sizeof value && has_its_memory(bytes), "optim8: a header is not ",
+                sizeof value, " bytes");
     std::memcpy(&value, bytes.cpu().contiguous().const_data_ptr(), sizeof value);
     return value;
 }

@@ -5,6 +5,7 @@
 #include <optim8/optim8.hpp>
 #include <optim8/torch/batch.hpp>
 #include <optim8/torch/snapshot.hpp>
+#include <optim8/torch/watch.hpp>
 
 #include <torch/utils.h>
 
@@ -19,7 +20,11 @@ class Engine : public torch::optim::Optimizer {
             loss = closure();
         }
         const torch::NoGradGuard no_grad;
-        const std::vector<o8_options> options = all_options();
+        std::vector<o8_options> options = all_options();
+        for (o8_options &of_group : options) {
+            if (of_group.lr < 0 && of_group.lr > -lr_rounding_error) of_group.lr = 0;
+            check_options(of_group);
+        }
         std::vector<Batch> batches = gather(options);
         for (size_t i = 0; i < batches.size(); i++) {
             if (i == step_states_.size())
@@ -27,6 +32,9 @@ class Engine : public torch::optim::Optimizer {
             step_states_[i] = step_states_[i].to(batches[i].device);
             batches[i].run(config_, step_states_[i]);
         }
+        // Last, since a handler may throw the warning.
+        watches_.resize(step_states_.size());
+        for (size_t i = 0; i < batches.size(); i++) watches_[i].after_step(step_states_[i]);
         return loss;
     }
 
@@ -41,7 +49,7 @@ class Engine : public torch::optim::Optimizer {
             state.loss_scale = first;
             state.finite_streak = 0;
         }
-        step_states_ = {bytes_of(state, home())};
+        replace_step_state(state);
         config_ = config;
     }
 
@@ -80,7 +88,7 @@ class Engine : public torch::optim::Optimizer {
           config_(config) {
         o8_step_state state{};
         state.loss_scale = first_scale(config);
-        step_states_ = {bytes_of(state, at::kCPU)};
+        replace_step_state(state);
     }
 
     virtual o8_options read(const torch::optim::OptimizerOptions &options) const = 0;
@@ -95,56 +103,48 @@ class Engine : public torch::optim::Optimizer {
                     "O8_ROUND_RESIDUAL16 keeps the same fp32 weights in the state");
     }
 
+    // A schedule that has ended may leave the lr under zero. Only a step with it is refused.
+    static void check_stored_options(o8_options options) {
+        options.lr = std::abs(options.lr);
+        check_options(options);
+    }
+
+    // Takes time for this group's parameters only.
     void admit(const torch::optim::OptimizerParamGroup &group, const o8_options &options) {
         check_options(options);
-        all_options();
+        notice_added_groups();
         Optimizer::add_param_group(torch::optim::OptimizerParamGroup(group.params()));
         try {
             write(param_groups_.back(), options);
-            members();
+            const auto was_admitted = [&](const at::Tensor &weight) {
+                return admitted_.count(weight.unsafeGetTensorImpl()) > 0;
+            };
+            if (std::any_of(group.params().begin(), group.params().end(), was_admitted)) members();
         } catch (...) {
             param_groups_.pop_back();
             throw;
         }
         known_groups_ = param_groups_.size();
-        step_states_[0] = step_states_[0].to(home());
+        for (const at::Tensor &weight : param_groups_.back().params()) {
+            admitted_.insert(weight.unsafeGetTensorImpl());
+            if (weight.is_cuda() && step_states_[0].is_cpu())
+                step_states_[0] = step_states_[0].to(weight.device());
+        }
+    }
+
+    o8_options options_of(const torch::optim::OptimizerParamGroup &group) const {
+        notice_added_groups();
+        return read(group.has_options() ? group.options() : *defaults_);
     }
 
     std::vector<o8_options> all_options() const {
-        if (param_groups_.size() > known_groups_) {
-            TORCH_WARN(
-                "optim8: torch::optim::Optimizer::add_param_group() is not virtual, and "
-                "keeps only the fields of LibTorch's own options for the rule: none, not even lr, "
-                "if LibTorch lacks the rule. Call it on optim8's class to keep them all.");
-        }
-        known_groups_ = param_groups_.size();
         std::vector<o8_options> options;
         options.reserve(param_groups_.size());
-        for (const auto &group : param_groups_) {
-            options.push_back(read(group.has_options() ? group.options() : *defaults_));
-            check_options(options.back());
-        }
+        for (const auto &group : param_groups_) options.push_back(options_of(group));
         return options;
     }
 
-    // Module::parameters() lists a tied weight once for each use. It has one gradient, so it gets
-    // one step.
-    std::vector<Member> members() const {
-        std::vector<Member> found;
-        ska::flat_hash_map<const void *, Place> seen;
-        for (size_t g = 0; g < param_groups_.size(); g++) {
-            const std::vector<at::Tensor> &weights = param_groups_[g].params();
-            seen.reserve(seen.size() + weights.size());
-            for (size_t i = 0; i < weights.size(); i++) {
-                const Place place{g, i};
-                const auto [first, is_new] = seen.emplace(weights[i].unsafeGetTensorImpl(), place);
-                TORCH_CHECK(first->second.group == g, "optim8: ", place, " is also ", first->second,
-                            ", and can be in only one group");
-                if (is_new) found.push_back({weights[i], place, found.size() + 1});
-            }
-        }
-        return found;
-    }
+    std::vector<Member> members() const { return members_of(param_groups_); }
 
     Snapshot snapshot_without_states() const {
         Snapshot snapshot{config_, step_state(), {}};
@@ -158,37 +158,65 @@ class Engine : public torch::optim::Optimizer {
     // It shares the state's tensors.
     Snapshot snapshot() const {
         Snapshot taken = snapshot_without_states();
+        for (const Snapshot::Group &group : taken.groups) check_stored_options(group.options);
         for (const Member &member : members())
-            if (const ParamState *state = state_of(member.weight))
+            if (const ParamState *state = state_of(member.weight)) {
+                state->bind(); // refuses buffers that cannot be read
                 taken.groups[member.place.group].states[member.place.index] = *state;
+            }
         fit_states(taken);
         for (Snapshot::Group &group : taken.groups) // the lr beside a pointer was never used
-            if (auto *rate = const_cast<float *>(group.options.lr_pointer))
-                group.options.lr =
+            if (auto *rate = const_cast<float *>(group.options.lr_pointer)) {
+                const auto lr =
                     at::from_blob(rate, {}, at::TensorOptions(at::kFloat).device(home()))
                         .item<double>();
+                if (std::isfinite(lr)) group.options.lr = lr;
+            }
         return taken;
     }
 
     void restore(Snapshot saved) {
-        first_scale(saved.config);
-        for (const Snapshot::Group &group : saved.groups) check_options(group.options);
+        const float first = first_scale(saved.config);
+        check(o8_step_state_check(&saved.step_state));
+        if (saved.step_state.loss_scale == 0) saved.step_state.loss_scale = first;
+        for (size_t g = 0; g < saved.groups.size(); g++) {
+            const Snapshot::Group &group = saved.groups[g];
+            check_stored_options(group.options);
+            for (size_t i = 0; i < group.states.size(); i++)
+                if (const auto &state = group.states[i]) state->check_values({g, i});
+        }
         fit_states(saved);
         decltype(state_) states;
         for (const Member &member : members())
             if (auto &state = saved.groups[member.place.group].states[member.place.index])
                 states[member.weight.unsafeGetTensorImpl()] =
                     std::make_unique<ParamState>(std::move(*state));
-        std::vector<at::Tensor> step_states{bytes_of(saved.step_state, home())};
 
+        replace_step_state(saved.step_state);
         for (size_t g = 0; g < param_groups_.size(); g++)
             write(param_groups_[g], saved.groups[g].options);
         state_.swap(states);
-        step_states_.swap(step_states);
         config_ = saved.config;
     }
 
   private:
+    // By which a schedule's arithmetic may miss zero.
+    static constexpr double lr_rounding_error = 1e-12;
+
+    void notice_added_groups() const {
+        if (std::exchange(known_groups_, param_groups_.size()) >= param_groups_.size()) return;
+        TORCH_WARN(
+            "optim8: torch::optim::Optimizer::add_param_group() is not virtual, and "
+            "keeps only the fields of LibTorch's own options for the rule: none, not even lr, "
+            "if LibTorch lacks the rule. Call it on optim8's class to keep them all.");
+    }
+
+    void replace_step_state(const o8_step_state &state) {
+        step_states_ = {bytes_of(state, home())};
+        watches_.clear();
+        watches_.emplace_back(state);
+    }
+
     static ParamState &as_ours(torch::optim::OptimizerParamState &state) {
         TORCH_CHECK(typeid(state) == typeid(ParamState),
                     "optim8: state() holds another optimizer's state; from_torch() converts that");
@@ -227,18 +255,6 @@ class Engine : public torch::optim::Optimizer {
         }
     }
 
-    static void check_member(const Member &member) {
-        const at::Tensor &weight = member.weight, &grad = weight.grad();
-        check_supported(weight, member.place, "weight");
-        check_supported(grad, member.place, "gradient");
-        TORCH_CHECK(grad.sizes() == weight.sizes() && grad.device() == weight.device(),
-                    "optim8: ", member.place, " has shape ", weight.sizes(), " on ",
-                    weight.device(), ", but its gradient has shape ", grad.sizes(), " on ",
-                    grad.device());
-        TORCH_CHECK(!weight.is_inference() || c10::InferenceMode::is_enabled(),
-                    "optim8: ", member.place, " is an inference tensor, which cannot be updated");
-    }
-
     const ParamState &state_for(const Member &member, const o8_options &options) {
         const Layout layout = Layout::of(member.weight);
         const at::Device device = member.weight.device();
@@ -256,14 +272,14 @@ class Engine : public torch::optim::Optimizer {
         std::vector<Batch> batches;
         const std::vector<Member> all = members();
         for (const Member &member : all) {
-            if (!member.weight.grad().defined()) continue;
-            check_member(member);
+            const at::Tensor grad = checked_grad(member);
+            if (!grad.defined()) continue;
             const at::Device device = member.weight.device();
             auto batch = std::find_if(batches.begin(), batches.end(),
                                       [&](const Batch &other) { return other.device == device; });
             if (batch == batches.end()) batch = batches.emplace(batch, device, all.size());
             const o8_options &of_group = options[member.place.group];
-            batch->add(member, of_group, state_for(member, of_group));
+            batch->add(member, grad, of_group, state_for(member, of_group));
         }
         for (const Batch &batch : batches) {
             batch.check_copied_weights(overlap_check_);
@@ -285,7 +301,9 @@ class Engine : public torch::optim::Optimizer {
 
     o8_config config_;
     std::vector<at::Tensor> step_states_; // one o8_step_state for each batch of a step
+    std::vector<Watch> watches_;          // one for each of those
     OverlapCheck overlap_check_;
+    ska::flat_hash_set<const void *> admitted_; // some may have left their groups since
     mutable size_t known_groups_ = 0;
 };
 

@@ -34,7 +34,7 @@ template <o8_rule Rule> class Optimizer : public detail::Engine {
     // A change takes effect in the next step, which converts the state if it has to.
     Options &options(size_t group = 0) {
         Group &chosen = param_groups_.at(group);
-        write(chosen, all_options()[group]);
+        write(chosen, options_of(chosen));
         return static_cast<Options &>(chosen.options());
     }
 
@@ -69,7 +69,7 @@ template <o8_rule Rule> class Optimizer : public detail::Engine {
                                        c10::str("parameters in group ", g));
             saved.groups[g].options = overlay(groups[g].options(), saved.groups[g].options);
         }
-        for (const auto &[weight, place, id] : members()) {
+        for (const auto &[weight, place, twins] : members()) {
             const at::Tensor &their_weight = groups[place.group].params()[place.index];
             const auto found = theirs.state().find(their_weight.unsafeGetTensorImpl());
             if (found == theirs.state().end() || !found->second) continue;
@@ -101,7 +101,7 @@ template <o8_rule Rule> class Optimizer : public detail::Engine {
                     " has no maximize, decoupled_weight_decay, lr_pointer, "
                     "clipping, loss scaling, skip_nonfinite or zero_grad: turn them off first");
         typename P::Optimizer theirs = empty_peer();
-        for (const auto &[weight, place, id] : members()) {
+        for (const auto &[weight, place, twins] : members()) {
             const auto &ours = taken.groups[place.group].states[place.index];
             if (auto state = ours ? detail::export_state<Rule>(*ours, weight) : nullptr)
                 theirs.state()[weight.unsafeGetTensorImpl()] = std::move(state);

@@ -12,7 +12,7 @@ namespace optim8::optim::detail {
 
 class Record {
   public:
-    static constexpr int64_t version = 1;
+    static constexpr int64_t version = 2;
 
     Record() = default;
 
@@ -24,8 +24,8 @@ class Record {
             return found;
         };
         const int64_t saved = part("optim8_version").toInt();
-        TORCH_CHECK(saved == version, "optim8: the archive has format version ", saved,
-                    ", and this release reads version ", version);
+        TORCH_CHECK(saved >= 1 && saved <= version, "optim8: the archive has format version ",
+                    saved, ", and this release reads versions 1 to ", version);
         integers_ = part("optim8_integers").to<decltype(integers_)>();
         reals_ = part("optim8_reals").to<decltype(reals_)>();
         tensors_ = part("optim8_tensors").to<decltype(tensors_)>();
@@ -41,9 +41,11 @@ class Record {
         archive.write("optim8_checksum", c10::IValue(checksum()));
     }
 
+    // A tensor is copied: the archive may be written out later, or by another thread, and a step in
+    // between would make it contradict its checksum.
     template <class T> void put(const std::string &key, const T &value) {
         if constexpr (std::is_same_v<T, at::Tensor>)
-            tensors_.insert(key, value);
+            tensors_.insert(key, value.to(at::kCPU, value.scalar_type(), false, true));
         else if constexpr (std::is_same_v<T, double>)
             reals_.insert(key, value);
         else

@@ -11,6 +11,15 @@
 #include <map>
 
 namespace optim8::optim {
+namespace detail {
+
+// State does not depend on the lr, which a schedule that has ended may leave under zero.
+inline o8_options without_lr(o8_options options) {
+    options.lr = 0;
+    return options;
+}
+
+} // namespace detail
 
 // State arrays by name, in the parameter's shape: as Float, or as Double for a Double parameter.
 using Moments = std::map<std::string, at::Tensor>;
@@ -26,7 +35,8 @@ class ParamState : public torch::optim::OptimizerCloneableParamState<ParamState>
     at::Tensor idle_momentum;
 
     ParamState(const detail::Layout &layout, const o8_options &options, at::Device device)
-        : layout_(layout), options_(options), description_(describe(layout, options)) {
+        : layout_(layout), options_(detail::without_lr(options)),
+          description_(describe(layout, options)) {
         each_buffer(*this, description_, [&](const char *, at::Tensor &tensor, o8_buffer buffer) {
             if (buffer.bytes) tensor = detail::zero_bytes(buffer.bytes, device);
         });
@@ -57,7 +67,7 @@ class ParamState : public torch::optim::OptimizerCloneableParamState<ParamState>
                 moment.copy_(shaped(values[s], moment.scalar_type()));
         }
         if (bits() == 8) {
-            convert([&](const detail::OnDevice &on, const o8_param &param) {
+            with_param([&](const detail::OnDevice &on, const o8_param &param) {
                 return o8_state_to_f32(on.device, &param, arrays, on.stream);
             });
         }
@@ -81,7 +91,7 @@ class ParamState : public torch::optim::OptimizerCloneableParamState<ParamState>
             fields.step = steps;
             header = detail::bytes_of(fields, header.device());
         } else {
-            convert([&](const detail::OnDevice &on, const o8_param &param) {
+            with_param([&](const detail::OnDevice &on, const o8_param &param) {
                 return o8_state_from_f32(on.device, &param, arrays, steps, on.stream);
             });
         }
@@ -106,7 +116,7 @@ class ParamState : public torch::optim::OptimizerCloneableParamState<ParamState>
         const bool same_residual =
             layout.dtype == layout_.dtype && needed.residual.bytes == description_.residual.bytes;
         if (same_arrays && same_residual && needed.history.bytes == description_.history.bytes) {
-            options_ = options;
+            options_ = detail::without_lr(options);
             return;
         }
 
@@ -126,15 +136,31 @@ class ParamState : public torch::optim::OptimizerCloneableParamState<ParamState>
         *this = std::move(fitted);
     }
 
+    // Refuses values that no step could have written. Waits for the device.
+    void check_values(detail::Place place) const {
+        const detail::Place::Name name = place.name();
+        with_param(
+            [&](const detail::OnDevice &on, const o8_param &param) {
+                return o8_state_check(on.device, &param, on.stream);
+            },
+            name.data());
+        TORCH_CHECK(
+            !idle_momentum.defined() || (idle_momentum.sizes() == at::IntArrayRef(layout_.sizes) &&
+                                         idle_momentum.isfinite().all().item<bool>()),
+            "optim8: ", place, " has an idle_momentum of another shape, or that is not finite");
+    }
+
     // For the core, with the tensors' present addresses.
     o8_state bind() const {
         o8_state state = description_;
         each_buffer(
-            *this, state, [](const char *name, const at::Tensor &tensor, o8_buffer &buffer) {
+            *this, state, [&](const char *name, const at::Tensor &tensor, o8_buffer &buffer) {
                 if (!buffer.bytes) return;
-                TORCH_CHECK(
-                    tensor.defined() && tensor.nbytes() == buffer.bytes && tensor.is_contiguous(),
-                    "optim8: the state's ", name, " must be ", buffer.bytes, " dense bytes");
+                TORCH_CHECK(tensor.defined() && tensor.nbytes() == buffer.bytes &&
+                                tensor.is_contiguous() && tensor.device() == header.device() &&
+                                detail::has_its_memory(tensor),
+                            "optim8: the state's ", name, " must be ", buffer.bytes,
+                            " dense bytes on the header's device");
                 buffer.data = tensor.data_ptr();
             });
         return state;
@@ -149,8 +175,9 @@ class ParamState : public torch::optim::OptimizerCloneableParamState<ParamState>
 
     static o8_state describe(const detail::Layout &layout, const o8_options &options) {
         const o8_tensor tensor = layout.describe();
+        const o8_options timeless = detail::without_lr(options);
         o8_state state;
-        detail::check(o8_state_describe(&state, &tensor, &options));
+        detail::check(o8_state_describe(&state, &tensor, &timeless));
         return state;
     }
 
@@ -190,9 +217,10 @@ class ParamState : public torch::optim::OptimizerCloneableParamState<ParamState>
         return buffer.view(type).as_strided(layout_.sizes, layout_.strides());
     }
 
-    template <class Call> void convert(Call call) const {
+    template <class Call> void with_param(Call call, const char *name = nullptr) const {
         const o8_state state = bind();
         o8_tensor tensor = layout_.describe();
+        tensor.name = name;
         tensor.weight = state.header.data; // must be set, though converting state never reads it
         detail::check(call(detail::OnDevice(header.device()), {&tensor, &options_, &state}));
     }
