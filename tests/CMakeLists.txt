@@ -84,6 +84,9 @@ if(O8_BUILD_STANDIN)
   if(O8_CUDA_ARCHITECTURES MATCHES "(^|;)75(-virtual)?(;|$)")
     o8_add_digest_test(standin compute_75)
     set_tests_properties(standin.compute_75 PROPERTIES ENVIRONMENT O8_STANDIN_ARCH=75)
+    add_test(NAME standin.compute_75_edges COMMAND o8_tests --backend standin)
+    set_property(TEST standin.compute_75_edges PROPERTY ENVIRONMENT O8_STANDIN_ARCH=75 CK_RUN_SUITE=edges)
+    o8_run_on_standin(standin.compute_75_edges)
   endif()
 
   # As scripts/gpu-check runs them: under a sanitizer, and all suites in one process.
