@@ -31,10 +31,12 @@ static std::string read_clean(const std::string &path) {
 static void require_narrow_text(const std::string &text, const std::string &path) {
     const bool has_mark =
         text.compare(0, 2, "\xFF\xFE") == 0 || text.compare(0, 2, "\xFE\xFF") == 0;
-    if (!has_mark && text.find('\0') == std::string::npos) return;
+    const size_t zeros = std::count(text.begin(), text.end(), '\0');
+    if (!has_mark && zeros <= text.size() / 500) return; // an export may leave a stray one
     throw std::runtime_error("'" + path + "' is not UTF-8: it " +
-                             (has_mark ? "starts with the byte-order mark of UTF-16 or UTF-32"
-                                       : "has zero bytes, as UTF-16, UTF-32 and binary files do") +
+                             (has_mark
+                                  ? "starts with the byte-order mark of UTF-16 or UTF-32"
+                                  : "has many zero bytes, as UTF-16, UTF-32 and binary files do") +
                              ". Save it as UTF-8");
 }
 

@@ -65,6 +65,8 @@ check_line_endings() {
     { printf '\xEF\xBB\xBF' && sed 's/$/\r/' clean; } >'from windows'
     outcome --text clean >expected
     outcome --text 'from windows' | diff expected - || fail "a BOM or CRLF changes the result"
+    printf '\0' >>clean
+    outcome --text clean >/dev/null || fail "a stray zero byte is refused"
     iconv -f UTF-8 -t UTF-8 expected >/dev/null || fail "the output is not UTF-8"
 }
 
