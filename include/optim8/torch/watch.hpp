@@ -50,16 +50,16 @@ class Watch {
     // `now` is `steps` steps after the last one.
     void review(const o8_step_state &now, int64_t steps) {
         const o8_step_state before = std::exchange(last_, now);
-        if (now.skipped_steps - before.skipped_steps < steps)
+        if (now.skipped_steps - before.skipped_steps < steps) {
             skips_ = {0, usual_skips};
-        else if (skips_.add(steps))
+        } else if (skips_.add(steps)) {
             TORCH_WARN("optim8: the last ", skips_.count,
-                       " steps were all skipped, so nothing is "
-                       "being learned. Look for gradients that are NaN or infinite.");
-        if (now.nonfinite != before.nonfinite && damaged_.add(steps))
-            TORCH_WARN(
-                "optim8: weights whose gradients were NaN, infinite or huge were left out of ",
-                damaged_.count, " of the steps so far, ", now.nonfinite, " times in all.");
+                       " steps were all skipped, so nothing is being "
+                       "learned. Look for gradients that are NaN or infinite.");
+        }
+        if (now.nonfinite == before.nonfinite || !damaged_.add(steps)) return;
+        TORCH_WARN("optim8: weights whose gradients were NaN, infinite or huge were left out of ",
+                   damaged_.count, " of the steps so far, ", now.nonfinite, " times in all.");
     }
 
     o8_step_state last_;
