@@ -79,7 +79,8 @@ enum {
     O8_DECAY,
     O8_STEP,
     O8_EPS,
-    O8_PREVIOUS_EPS, /* the one that the stored ratios were taken with */
+    O8_PREVIOUS_EPS,    /* the one that the stored ratios were taken with */
+    O8_LEFT_OUT_GROWTH, /* of the squares of an element that is left out */
     O8_RULE_COEFS,
     O8_COEFS = O8_RULE_COEFS + 8
 };
@@ -93,8 +94,8 @@ typedef struct o8_decision {
         float f32[O8_COEFS];
         double f64[O8_COEFS];
     } k;
-    uint32_t dither_phase[O8_QUANTITIES];
-    bool skip;
+    o8_dither_keys keys;
+    int64_t skip; /* no padding, as in o8_verdict */
 } o8_decision;
 
 /* What holds for all tensors of the step. */

@@ -20,11 +20,6 @@ O8_FN o8_extent o8_empty_extent(void) {
     return extent;
 }
 
-O8_FN o8_extent o8_join_extent(o8_extent a, o8_extent b) {
-    o8_extent extent = {o8_max_u(a.absmax, b.absmax), o8_min_u(a.least_key, b.least_key)};
-    return extent;
-}
-
 /* Plain state is flushed, since x86 is slow on subnormals and they never decay. */
 O8_FN o8_f o8_flush(o8_f x) {
     return o8_select(o8_less(o8_abs(x), o8_splat(FLT_MIN)), o8_splat(0), x);
@@ -57,6 +52,7 @@ O8_FN o8_scale o8_choose_scale(o8_format format, o8_extent extent, const o8_scal
     case O8_CODE_RANGE: return o8_choose_range_scale(format, extent, old);
     case O8_CODE_DYNAMIC: return o8_dynamic_scale(extent.absmax, format.is_signed, old != NULL);
     case O8_CODE_COMPANDED16: return o8_power_of_two_scale(extent.absmax);
+    case O8_CODE_COMPANDED_DEEP: return o8_scale_with_tail(extent.absmax);
     default: return o8_short_scale(extent.absmax);
     }
 }
@@ -71,7 +67,8 @@ O8_FN o8_encoder o8_encoder_of(o8_format format, o8_scale scale) {
 }
 
 /* Codes are as o8_store() takes them. `dither` has the high half O8_DITHER_PLUS_128. */
-O8_FN o8_u o8_encode(o8_format format, o8_u number, o8_encoder encoder, bool in_step, o8_u dither) {
+O8_FN o8_u o8_encode(o8_format format, o8_u number, o8_encoder encoder, bool in_step, o8_u dither,
+                     uint32_t white) {
     o8_f x = o8_from_bits(number);
     o8_f gain = encoder.gain;
     switch (format.code) {
@@ -80,7 +77,8 @@ O8_FN o8_u o8_encode(o8_format format, o8_u number, o8_encoder encoder, bool in_
     case O8_CODE_LINEAR: return o8_linear_encode(x, encoder, dither);
     case O8_CODE_DYNAMIC: return o8_dynamic_encode(x, gain, format.is_signed, in_step, dither);
     default:
-        return o8_companded_encode(x, o8_curve_of(format.code), gain, format.is_signed, dither)
+        return o8_companded_encode(x, o8_curve_of(format.code), gain, format.is_signed, dither,
+                                   white)
                << (format.code == O8_CODE_COMPANDED16 ? 16 : 0);
     }
 }

@@ -20,7 +20,7 @@ typedef struct o8_dither {
 /* Starts at the element whose index, times the quantity's a, is to be added to `phase`. */
 O8_FN o8_dither o8_dither_from(int quantity, uint32_t phase, uint32_t index, uint32_t high_half) {
     uint32_t a = o8_dither_index_constant(quantity);
-    o8_dither dither = {o8_splat_u(o8_with_high_half(index * a + phase, high_half)), a};
+    o8_dither dither = {o8_splat_u(((index * a + phase) & 0xffffU) | high_half), a};
     if (O8_WIDTH > 1) dither.first = o8_add_low16(dither.first, o8_iota() * a & 0xffffU);
     return dither;
 }
@@ -40,6 +40,15 @@ O8_FN o8_dither o8_dither_after(o8_dither dither, int elements) {
 /* Of the chunk's vector `i`. */
 O8_FN o8_u o8_dither_at(o8_dither dither, o8_place place, int i) {
     return o8_dither_after(dither, o8_offset_of_vector(place, i)).first;
+}
+
+/* The same, with the high half of `noise` added to u. `high_half` is the dither's own. */
+O8_FN o8_u o8_mixed_dither_at(o8_dither dither, uint32_t high_half, o8_place place, int i,
+                              o8_u noise) {
+    if (O8_WIDTH > 1) return o8_add_low16(o8_dither_at(dither, place, i), noise >> 16);
+    /* In a word's high half a sum wraps by itself, and a GPU shifts it down for free. */
+    noise += (dither.first << 16) + ((uint32_t)o8_offset_of_vector(place, i) * dither.a << 16);
+    return high_half | noise >> 16;
 }
 
 /* floor(x * gain + 128 + u) as a byte, for x * gain <= 127. Exactly 128 for x = 0. */

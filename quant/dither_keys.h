@@ -40,11 +40,31 @@ O8_FN uint64_t o8_mix(uint64_t x) {
  * same way on a small data set that is cycled with one of them. Shorter runs even out less. */
 enum { O8_STEPS_PER_KEY = 128 };
 
-/* The 16-bit fraction u of element 0 of a tensor, in one step. */
-O8_FN uint32_t o8_dither_phase(int quantity, uint64_t seed, uint64_t tensor_id, int64_t step) {
-    uint64_t run = (uint64_t)step / O8_STEPS_PER_KEY * O8_QUANTITIES + (uint64_t)quantity;
-    uint64_t key = o8_mix(o8_mix(o8_mix(seed) + tensor_id) + run);
-    return ((uint32_t)step * o8_dither_step_constant(quantity) + (uint32_t)key) >> 16;
+/* An optimizer that is rebuilt, or whose state is cleared, goes through the same steps again, and
+ * would round each weight the same way for ever. So in a tensor's first steps the weights' u also
+ * takes in the gradient's bits. Later the even sequence alone is the more accurate. */
+enum { O8_MIXED_STEPS = 1024 };
+
+/* For one tensor and step. */
+typedef struct o8_dither_keys {
+    uint32_t phase[O8_QUANTITIES]; /* the 16-bit fraction u of element 0 */
+    uint32_t white;          /* a 16-bit fraction that has nothing to do with the last step's */
+    uint32_t gradient_mixer; /* the factor on the gradient's bits */
+} o8_dither_keys;
+
+O8_FN o8_dither_keys o8_dither_keys_of(uint64_t seed, uint64_t tensor_id, int64_t step) {
+    const uint64_t of_tensor = o8_mix(o8_mix(seed) + tensor_id);
+    o8_dither_keys keys;
+    O8_UNROLL
+    for (int quantity = 0; quantity < O8_QUANTITIES; quantity++) {
+        uint64_t run = (uint64_t)step / O8_STEPS_PER_KEY * O8_QUANTITIES + (uint64_t)quantity;
+        keys.phase[quantity] = ((uint32_t)step * o8_dither_step_constant(quantity) +
+                                (uint32_t)o8_mix(of_tensor + run)) >>
+                               16;
+    }
+    keys.white = (uint32_t)(o8_mix(of_tensor - (uint64_t)step) >> 48);
+    keys.gradient_mixer = step <= O8_MIXED_STEPS ? 0x9e3779b1U : 0;
+    return keys;
 }
 
 #endif

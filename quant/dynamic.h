@@ -104,7 +104,7 @@ O8_TABLE o8_dynamic_decades o8_signed_decades = O8_DECADES(1.0F, 257.0F);
 O8_TABLE o8_dynamic_decades o8_unsigned_decades = O8_DECADES(1.5F, 256.5F);
 
 O8_FN o8_decoder o8_dynamic_decoder(o8_scale scale) {
-    o8_decoder decoder = {scale.top, o8_splat_u(0)};
+    o8_decoder decoder = {scale.top, o8_splat_u(0), o8_splat_u(0)};
     return decoder;
 }
 

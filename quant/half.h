@@ -24,8 +24,8 @@ O8_FN o8_u o8_to_long_f16(o8_f x, bool sticky) {
         subnormal = o8_select_u(o8_less(o8_to_float(subnormal), units), subnormal | 1U, subnormal);
     o8_u finite =
         o8_select_u(o8_less_i(magnitude, o8_splat_u(O8_F16_MIN_NORMAL_BITS)), subnormal, normal);
-    o8_u special = o8_select_u(o8_less_i(o8_splat_u(O8_INFINITY_BITS), magnitude),
-                               o8_splat_u(0x7e000000U), o8_splat_u(O8_LONG_F16_INFINITY));
+    o8_u special =
+        o8_select_u(o8_is_nan(x), o8_splat_u(0x7e000000U), o8_splat_u(O8_LONG_F16_INFINITY));
     return o8_select_u(o8_less_i(magnitude, o8_splat_u(O8_INFINITY_BITS)), finite, special) |
            (o8_bits(x) & O8_SIGN_BIT);
 }
@@ -47,8 +47,7 @@ O8_FN o8_f o8_from_long_half(o8_u half, o8_dtype dtype) {
 /* For a float from outside: rounding could carry a NaN's payload into its sign, or drop it. */
 O8_FN o8_u o8_to_long_half(o8_f x, o8_dtype dtype, bool sticky) {
     if (dtype == O8_F16) return o8_to_long_f16(x, sticky);
-    return o8_select_u(o8_less_i(o8_splat_u(O8_INFINITY_BITS), o8_bits(o8_abs(x))),
-                       o8_splat_u(0x7fc00000U), o8_bits(x));
+    return o8_select_u(o8_is_nan(x), o8_splat_u(0x7fc00000U), o8_bits(x));
 }
 
 /* Moves x away from zero by a fraction of fp16's spacing there, so that truncating it rounds it

@@ -31,8 +31,8 @@ O8_FN o8_scale o8_steady_range_scale(o8_scale old, o8_u absmax, o8_u span) {
         o8_moderate_quotient(o8_to_float(absmax + slack / 2 - old.top), o8_to_float(old.step | 8));
     o8_u top = old.top + o8_truncate(codes) * old.step;
     o8_u twelfth = span / 12;
-    o8_mask fits = o8_less_u(slack, twelfth + 1) & o8_less_u(top - absmax, slack) &
-                   o8_less_u(top, o8_splat_u(O8_LARGEST_ROOT + 1));
+    o8_mask fits = o8_both(o8_both(o8_less_u(slack, twelfth + 1), o8_less_u(top - absmax, slack)),
+                           o8_less_u(top, o8_splat_u(O8_LARGEST_ROOT + 1)));
     o8_scale fresh = o8_range_scale(absmax, span + twelfth / 2);
     o8_scale scale = {o8_select_u(fits, top, fresh.top), o8_select_u(fits, old.step, fresh.step)};
     return scale;
@@ -48,8 +48,8 @@ O8_FN o8_u o8_range_number(o8_f x) { return o8_range_key(x) + O8_ADDS_WITHIN_MIN
 /* It holds the keys of codes 1 and 128. The gain is a shade low, so that the two ends cannot round
  * out of the byte. */
 O8_FN o8_encoder o8_range_encoder(o8_scale scale) {
-    o8_f gain = o8_moderate_quotient(o8_splat(1 - 0x1p-22F), o8_to_float(scale.step));
-    o8_encoder encoder = {o8_from_bits(o8_zero_where_zero(scale.step, o8_bits(gain))),
+    o8_f step = o8_to_float(o8_max_u(scale.step, o8_splat_u(1)));
+    o8_encoder encoder = {o8_moderate_quotient(o8_splat(1 - 0x1p-22F), step),
                           scale.top - 254 * scale.step - 1, scale.top - 127 * scale.step - 1};
     return encoder;
 }
@@ -62,7 +62,8 @@ O8_FN o8_u o8_range_encode(o8_u number, o8_encoder encoder, o8_u dither) {
 
 /* Its fields are integers. */
 O8_FN o8_decoder o8_range_decoder(o8_scale scale) {
-    o8_decoder decoder = {scale.step, o8_computed_once(scale.top - 255 * scale.step)};
+    o8_decoder decoder = {scale.step, o8_computed_once(scale.top - 255 * scale.step),
+                          o8_splat_u(0)};
     return decoder;
 }
 

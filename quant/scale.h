@@ -14,7 +14,7 @@ typedef struct o8_scale {
 
 /* What follows from a scale, once for each block. Each code says what the fields hold. */
 typedef struct o8_decoder {
-    o8_u unit, offset;
+    o8_u unit, offset, tail;
 } o8_decoder;
 
 typedef struct o8_encoder {
@@ -51,9 +51,9 @@ O8_FN o8_encoder o8_encoder_to(float range, o8_scale scale) {
 }
 
 /* For the codes whose value is x * unit + offset, which is zero at `origin`. Both are floats. */
-O8_FN o8_decoder o8_affine_decoder(o8_scale scale, float range, float origin) {
-    o8_f unit = o8_from_bits(scale.top) * (1 / range);
-    o8_decoder decoder = {o8_bits(unit), o8_bits(unit * -origin)};
+O8_FN o8_decoder o8_affine_decoder(o8_scale scale, o8_f inverse_range, float origin) {
+    o8_f unit = o8_from_bits(scale.top) * inverse_range;
+    o8_decoder decoder = {o8_bits(unit), o8_bits(unit * -origin), o8_splat_u(0)};
     return decoder;
 }
 

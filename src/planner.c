@@ -75,7 +75,7 @@ static o8_status fill_job(planner *self, const o8_param *param, size_t index) {
         .header = o8_takes_part(tensor) ? param->state->header.data : NULL,
         .history = param->options->percentile_clipping < 100 ? param->state->history.data : NULL,
         .first_index = tensor->first_row * tensor->row_length,
-        .id = tensor->id ? tensor->id : index + 1,
+        .id = tensor->id,
         .options = of_param->index,
         .grad_dtype = (uint8_t)tensor->grad_dtype,
         .variant = (uint8_t)of_param->variant.index,

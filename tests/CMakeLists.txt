@@ -7,8 +7,8 @@ option(O8_BUILD_STANDIN "Build the stand-in CUDA driver, and run the CUDA tests 
 set(backends cpu cuda)
 set(cpu_suites
     accuracy arguments clipping contents conversion devices dither edges handle histories layout
-    masters nonfinite norms numbers options precision properties quantize resume rules scaling
-    sharding sizes)
+    masters nonfinite norms numbers options precision properties quantize restarts resume rules
+    scaling sharding sizes)
 set(cuda_suites ${cpu_suites})
 if(TARGET o8_cuda_driver)
   list(APPEND cuda_suites contexts kernels roots streams work)

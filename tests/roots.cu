@@ -140,8 +140,8 @@ KERNEL check_scales(trial given) {
 
     const float step = o8_to_float(scale.step);
     const float shade = 1 - 0x1p-22F;
-    claims.check(EXACT, true, same(o8_range_encoder(scale).gain, step > 0 ? shade / step : 0),
-                 shade, step);
+    claims.check(EXACT, true, same(o8_range_encoder(scale).gain, shade / fmaxf(step, 1)), shade,
+                 step);
 
     // The grid follows its values by a quotient of integers, often a whole one or nearly.
     uint64_t state = thread_number();

@@ -73,25 +73,47 @@ static void measure(int index, double sigma, int size, int steps, outcome outcom
     }
 }
 
+/* At most a fifth above the measured errors, in percent, of each rule's worst variant. Each pair is
+ * for sigma 0 and 1. */
+typedef struct bounds {
+    double adaptive[2], dynamic[2];
+} bounds;
+
+static const struct {
+    bounds short_run, long_run;
+} bounds_of[O8_RULE_COUNT] = {
+    [O8_ADAM] = {{{0.74, 1.9}, {1.6, 6.9}}, {{0.45, 2.8}, {1.7, 6}}},
+    [O8_ADAMW] = {{{0.74, 2.3}, {1.6, 6.9}}, {{0.45, 2.8}, {1.7, 6}}},
+    [O8_RMSPROP] = {{{0.9, 1.8}, {1.5, 4.7}}, {{0.12, 0.8}, {0.24, 3}}},
+    [O8_SGD] = {{{1, 1.2}, {1.4, 1.7}}, {{0.11, 0.14}, {0.16, 0.22}}},
+    [O8_STABLE_ADAMW] = {{{0.72, 1.6}, {1.6, 6.6}}, {{0.11, 0.75}, {0.26, 2.5}}},
+    [O8_LION] = {{{3.6, 6.1}, {4.3, 6.9}}, {{0.9, 3}, {1.6, 3.5}}},
+    [O8_ADAGRAD] = {{{0.025, 0.025}, {0.025, 0.025}}, {{0.23, 0.22}, {0.23, 0.22}}},
+    [O8_ADEMAMIX] = {{{0.72, 2.1}, {1.6, 6.9}}, {{0.53, 3}, {1.9, 6}}},
+    [O8_LAMB] = {{{0.76, 1.9}, {1.6, 7}}, {{0.44, 2.8}, {1.7, 6}}},
+    [O8_LARS] = {{{1, 1.2}, {1.4, 1.7}}, {{0.11, 0.13}, {0.16, 0.23}}},
+};
+
+static void require_within(const outcome outcomes[CODEC_COUNT], const bounds *most, int sigma) {
+    REQUIRE_AT_MOST(100 * outcomes[O8_CODEC_ADAPTIVE].error, most->adaptive[sigma]);
+    REQUIRE_AT_MOST(100 * outcomes[O8_CODEC_DYNAMIC].error, most->dynamic[sigma]);
+}
+
 START_TEST(over_100_steps) {
-    static const outcome bounds[2][CODEC_COUNT] = {{{0.02, 0.01}, {0.02, 0.01}},
-                                                   {{0.04, 0.02}, {0.07, 0.02}}};
     int index = _i / 2, sigma = _i % 2;
     outcome outcomes[CODEC_COUNT];
     measure(index, sigma, FLAT_SIZE, 100, outcomes);
-    for (int codec = 0; codec < CODEC_COUNT; codec++) {
-        const outcome *bound = &bounds[sigma][codec];
-        REQUIRE_AT_MOST(outcomes[codec].sign_disagreement, bound->sign_disagreement);
-        if (variants[index].rule != O8_LION) REQUIRE_AT_MOST(outcomes[codec].error, bound->error);
-    }
+    require_within(outcomes, &bounds_of[variants[index].rule].short_run, sigma);
+    for (int codec = 0; codec < CODEC_COUNT; codec++)
+        REQUIRE_AT_MOST(outcomes[codec].sign_disagreement, sigma ? 0.016 : 0.009);
 }
 END_TEST
 
 START_TEST(over_10000_steps) {
+    int index = _i / 2, sigma = _i % 2;
     outcome outcomes[CODEC_COUNT];
-    measure(_i / 2, _i % 2, 2 * O8_BLOCK_SIZE, 10000, outcomes);
-    REQUIRE_AT_MOST(outcomes[O8_CODEC_ADAPTIVE].error, 0.06);
-    REQUIRE_AT_MOST(outcomes[O8_CODEC_DYNAMIC].error, _i % 2 ? 0.06 : 0.03);
+    measure(index, sigma, 2 * O8_BLOCK_SIZE, 10000, outcomes);
+    require_within(outcomes, &bounds_of[variants[index].rule].long_run, sigma);
 }
 END_TEST
 

@@ -42,13 +42,13 @@ static const int periods[] = {34, 55, 89, 100, 144, 233};
 
 START_TEST(dither_does_not_resonate_with_a_cycled_data_set) {
     describe_case("period %d", periods[_i]);
-    REQUIRE_AT_MOST(error_under(plain_adamw(), (history){10000, periods[_i], 1, 0.3, 1, 1}), 0.06);
+    REQUIRE_AT_MOST(error_under(plain_adamw(), (history){10000, periods[_i], 1, 0.3, 1, 1}), 0.044);
 }
 END_TEST
 
 /* The worst case of the range code: one element stretches its block's grid to the limit. */
 START_TEST(a_silent_element_costs_its_block_a_bounded_error) {
-    REQUIRE_AT_MOST(error_under(plain_adamw(), (history){1000, 0, 0, 0.3, 1, 1e-9}), 0.08);
+    REQUIRE_AT_MOST(error_under(plain_adamw(), (history){1000, 0, 0, 0.3, 1, 1e-9}), 0.077);
 }
 END_TEST
 
@@ -56,11 +56,54 @@ START_TEST(centered_rmsprop_sees_the_variance_of_a_steady_gradient) {
     o8_options options = o8_default_options(O8_RMSPROP);
     options.centered = true;
     options.codec = _i;
-    REQUIRE_AT_MOST(error_under(options, (history){2000, 0, 0, 1, 0.01, 1}), 0.02);
+    REQUIRE_AT_MOST(error_under(options, (history){2000, 0, 0, 1, 0.01, 1}), _i ? 0.0065 : 0.0033);
+}
+END_TEST
+
+static const double neighbours[] = {10, 100, 1e3, 1e4};
+
+/* Each block's first element is the large one. The rest get a gradient, steady or noisy, whose size
+ * is drawn so that it falls anywhere between two codes. */
+START_TEST(a_large_neighbour_biases_no_rule) {
+    enum { BLOCKS = 4, STEPS = 2000, LENGTH = BLOCKS * O8_BLOCK_SIZE };
+    int index = _i / (2 * COUNT(neighbours));
+    rng noise = {(uint64_t)_i};
+    double ratio = neighbours[_i % COUNT(neighbours)];
+    if (ratio < 1e4) ratio *= pow(3, random_signed(&noise));
+    /* Centered RMSprop divides by the gradient's spread, so it needs one. */
+    o8_options options = variant_options(index);
+    double spread = _i / COUNT(neighbours) % 2 ? 1 : options.centered ? 0.1 : 0;
+    describe_case("%s, ratio %g, spread %g", variants[index].name, ratio, spread);
+    options.state_bits = 8;
+    options.weight_decay = 0;
+    options.lr *= 1e-3; /* LAMB's and LARS's weights would otherwise grow without bound */
+    rig *r = rig_new(CORE);
+    r->mirrored = true;
+    const slot *s = rig_add(r, options, shaped(O8_F32, 1, LENGTH));
+    /* LARS's and LAMB's steps follow the weights' norm. */
+    for (int i = 0; i < LENGTH; i += O8_BLOCK_SIZE) array_put(s->weight, i, 1);
+    double grad[LENGTH];
+    for (int step = 0; step < STEPS; step++) {
+        for (int i = 0; i < LENGTH; i++)
+            grad[i] =
+                1e-3 * (i % O8_BLOCK_SIZE ? 1 : ratio) * (1 + spread * 1.7 * random_signed(&noise));
+        array_write(s->grad, grad);
+        rig_step(r);
+    }
+    const double *weight = array_read(s->weight);
+    double moved = 0, expected = 0;
+    for (int i = 0; i < LENGTH; i++) {
+        if (i % O8_BLOCK_SIZE == 0) continue;
+        moved += weight[i];
+        expected += s->reference->weight[i];
+    }
+    report("bias %.2f%%", 100 * (moved / expected - 1));
+    REQUIRE_NEAR(moved, expected, 0.03);
 }
 END_TEST
 
 SUITE(histories) {
+    add_test(suite, a_large_neighbour_biases_no_rule, 2 * COUNT(neighbours) * path_count(), LONG);
     add_test(suite, dither_does_not_resonate_with_a_cycled_data_set, COUNT(periods), LONG);
     add_test(suite, a_silent_element_costs_its_block_a_bounded_error, 1, SLOW);
     add_test(suite, centered_rmsprop_sees_the_variance_of_a_steady_gradient, 2, SLOW);

@@ -1,5 +1,5 @@
 /* Single elements that cannot take a step, when the step as a whole goes ahead. */
-#include "support/rig.h"
+#include "support/snapshot.h"
 
 static const double bad_grads[] = {NAN, INFINITY, -INFINITY, 1e20, -3e38};
 enum { BAD = 300 };
@@ -68,9 +68,13 @@ START_TEST(bad_elements_keep_weight_and_state) {
         array now = slot_state(s, s->state.names[i]);
         REQUIRE_TRUE(array_is_finite(now));
         double allowed = formats[format].rounding * largest_magnitude(now);
-        for (int k = 0; k < bad_count; k++)
-            REQUIRE_AT_MOST(fabs(array_at(now, places[k]) - array_at(states[i], places[k])),
-                            allowed);
+        /* Adam's v^ is what stays, so v grows with its bias correction. */
+        bool corrected = strstr(s->state.names[i], "exp_avg_sq");
+        float growth = corrected ? (1 - pow(options.beta2, 6)) / (1 - pow(options.beta2, 5)) : 1;
+        for (int k = 0; k < bad_count; k++) {
+            float expected = (float)array_at(states[i], places[k]) * growth;
+            REQUIRE_AT_MOST(fabs(array_at(now, places[k]) - expected), allowed);
+        }
     }
 }
 END_TEST
@@ -143,7 +147,89 @@ START_TEST(f64_has_its_own_range) {
 }
 END_TEST
 
+static rig *with_steps_of_nothing(int seed, int wasted_steps) {
+    static const o8_dtype dtypes[] = {O8_F32, O8_BF16, O8_F16, O8_F64};
+    rng draw = {(uint64_t)seed};
+    o8_options options = variant_options(seed % path_count());
+    o8_dtype dtype = dtypes[random_below(&draw, COUNT(dtypes))];
+    options.percentile_clipping = one_in(&draw, 2) ? 100 : 30;
+    options.min_8bit_size = 600;
+    rig *r = rig_new(seed % LEVEL_COUNT);
+    const slot *s = rig_add(r, options, shaped(dtype, 1, 1 + random_below(&draw, 3000)));
+    slot_randomize(s, &draw, 1);
+    rig_run_noisy(r, &draw, 1, random_below(&draw, 4));
+    for (int step = 0; step < wasted_steps; step++) rig_run(r, bad_grads[step % 3], 1);
+    rig_run_noisy(r, &draw, 1, 3);
+    return r;
+}
+
+START_TEST(a_step_without_a_finite_gradient_leaves_only_its_count) {
+    describe_case("seed %d", _i);
+    const slot *clean = with_steps_of_nothing(_i, 0)->slots[0];
+    const rig *r = with_steps_of_nothing(_i, 5);
+    REQUIRE_TRUE(same_bits(r->slots[0]->weight, clean->weight));
+    REQUIRE_EQUAL(slot_header(r->slots[0]).step, slot_header(clean).step);
+    REQUIRE_EQUAL(slot_header(r->slots[0]).nonfinite, 5 * clean->weight.size);
+    REQUIRE_EQUAL(rig_step_state(r).nonfinite, 5 * clean->weight.size);
+}
+END_TEST
+
+static const int lone_places[] = {1, 15, 16, 511, 512, 1300};
+
+START_TEST(one_finite_gradient_makes_a_step) {
+    rig *r = rig_new(CORE);
+    r->config.zero_grad = true;
+    const slot *s = rig_add(r, plain_adamw(), shaped(_i % 4, 1, 1301));
+    rig_run(r, NAN, 1);
+    REQUIRE_ALL_NEAR(s->grad, 0, 0);
+    array_fill(s->grad, NAN);
+    array_put(s->grad, lone_places[_i], 1);
+    rig_step(r);
+    REQUIRE_EQUAL(slot_header(s).step, 1);
+    REQUIRE_NEAR(array_at(s->weight, lone_places[_i]), -1e-3, 0.01);
+}
+END_TEST
+
+/* Every other element is left out for long. Then all get the same noise again. */
+START_TEST(elements_come_back_with_ordinary_updates) {
+    enum { SIZE = 2 * O8_BLOCK_SIZE, BEFORE = 200, AWAY = 30000, AFTER = 20 };
+    o8_options options = variant_options(_i / 2);
+    options.state_bits = 8;
+    options.codec = _i % 2;
+    options.weight_decay = 0;
+    describe_case("%s, %s", variants[_i / 2].name, o8_codec_name(options.codec));
+    rig *r = rig_new(CORE);
+    const slot *s = rig_add(r, options, shaped(O8_F32, 1, SIZE));
+    rng noise = {(uint64_t)_i};
+    double grad[SIZE], weight[SIZE], squares[2] = {0}, largest[2] = {0};
+    for (int step = 0; step < BEFORE + AWAY + AFTER; step++) {
+        bool is_away = step >= BEFORE && step < BEFORE + AWAY, is_after = step >= BEFORE + AWAY;
+        for (int i = 0; i < SIZE; i++)
+            grad[i] = is_away && i % 2 ? NAN : 1e-3 * random_signed(&noise);
+        array_write(s->grad, grad);
+        if (is_after) slot_fill(s, 0);
+        rig_step(r);
+        if (!is_after) continue;
+        array_read_into(s->weight, weight);
+        for (int i = 0; i < SIZE; i++) {
+            squares[i % 2] += weight[i] * weight[i];
+            largest[i % 2] = fmax(largest[i % 2], fabs(weight[i]));
+        }
+    }
+    double typical = sqrt(squares[1] / squares[0]);
+    report("typical %.2f, largest %.2f", typical, largest[1] / largest[0]);
+    /* Adagrad's sum rightly has only the steps that an element took. */
+    double expected = options.rule == O8_ADAGRAD ? sqrt((double)AWAY / BEFORE) : 1;
+    REQUIRE_NEAR(typical, expected, 0.2);
+    REQUIRE_AT_MOST(largest[1] / largest[0], 1.5 * expected);
+}
+END_TEST
+
 SUITE(nonfinite) {
+    add_test(suite, a_step_without_a_finite_gradient_leaves_only_its_count, 4 * path_count(),
+             QUICK);
+    add_test(suite, one_finite_gradient_makes_a_step, COUNT(lone_places), QUICK);
+    add_test(suite, elements_come_back_with_ordinary_updates, 2 * path_count(), LONG);
     add_test(suite, one_bad_element_spares_its_neighbours, COUNT(bad_grads), QUICK);
     add_test(suite, bad_elements_keep_weight_and_state, path_count() * COUNT(formats), QUICK);
     add_test(suite, sums_leave_bad_elements_out, 2 * path_count(), QUICK);

@@ -85,7 +85,7 @@ static array weights_under(o8_options options, o8_dtype dtype, uint64_t seed, ui
     const slot *s = rig_add(r, options, tensor);
     rng noise = {5};
     slot_randomize(s, &noise, 0.1);
-    for (int step = 1; step <= 3; step++) rig_run_noisy(r, &noise, step, 1);
+    for (int step = 1; step <= 10; step++) rig_run_noisy(r, &noise, step, 1);
     return s->weight;
 }
 
@@ -121,11 +121,11 @@ END_TEST
 START_TEST(seed_and_id_key_the_rounding) {
     o8_dtype dtype = _i ? O8_BF16 : O8_F32;
     array usual = weights_under(plain_adamw(), dtype, 0, 0);
-    REQUIRE_TRUE(same_bits(weights_under(plain_adamw(), dtype, 0, 1), usual));
-    static const uint64_t keys[] = {2, 1 + (1ull << 32), 1 + (1ull << 63)};
+    REQUIRE_TRUE(same_bits(weights_under(plain_adamw(), dtype, 0, 0), usual));
+    static const uint64_t keys[] = {1, 2, 1ull << 32, 1ull << 63};
     for (int k = 0; k < COUNT(keys); k++) {
         REQUIRE_TRUE(!same_bits(weights_under(plain_adamw(), dtype, 0, keys[k]), usual));
-        REQUIRE_TRUE(!same_bits(weights_under(plain_adamw(), dtype, keys[k] - 1, 0), usual));
+        REQUIRE_TRUE(!same_bits(weights_under(plain_adamw(), dtype, keys[k], 0), usual));
     }
 }
 END_TEST

@@ -90,11 +90,11 @@ START_TEST(stochastic_rounding_is_unbiased) {
 }
 END_TEST
 
-START_TEST(equal_tensors_round_differently) {
+START_TEST(equal_tensors_round_alike) {
     rig *r = rig_new(_i);
     for (int k = 0; k < 2; k++) slot_fill(rig_add_flat(r, plain_adamw(), O8_BF16), 1);
     rig_run(r, 1, 20);
-    REQUIRE_TRUE(!same_bits(r->slots[0]->weight, r->slots[1]->weight));
+    REQUIRE_TRUE(same_bits(r->slots[0]->weight, r->slots[1]->weight));
     for (int k = 0; k < 2; k++) REQUIRE_NEAR(array_mean(r->slots[k]->weight), 0.98, 1e-3);
 }
 END_TEST
@@ -178,7 +178,7 @@ SUITE(precision) {
     add_test(suite, gradient_type_is_independent, 3 * path_count(), QUICK);
     add_test(suite, one_step_rounds_once, 2 * ROUNDING_COUNT, QUICK);
     add_test(suite, stochastic_rounding_is_unbiased, 2 * 3, QUICK);
-    add_test(suite, equal_tensors_round_differently, LEVEL_COUNT, QUICK);
+    add_test(suite, equal_tensors_round_alike, LEVEL_COUNT, QUICK);
     add_test(suite, masters_follow_the_fp32_run, 2 * path_count(), QUICK);
     add_test(suite, eight_more_bits_keep_small_updates, 2, QUICK);
     add_test(suite, setting_what_was_got_restores_the_weights, 2 * ROUNDING_COUNT, QUICK);

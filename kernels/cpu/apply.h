@@ -11,12 +11,15 @@
 #include "kernels/phases/cursor.h"
 #include "kernels/phases/update.h"
 
-/* A block between the two loops. */
+/* A chunk and a block between the two loops. */
+typedef struct o8_waiting_chunk {
+    o8_pending state;
+    o8_f direction[O8_PACK];
+    o8_u weight_dither[O8_PACK];
+} o8_waiting_chunk;
+
 typedef struct o8_waiting_block {
-    struct {
-        o8_pending state;
-        o8_f direction[O8_PACK];
-    } chunk[O8_OWN_CHUNKS];
+    o8_waiting_chunk chunk[O8_OWN_CHUNKS];
     bool has_moved; /* its weights are written already */
 } o8_waiting_block;
 
@@ -38,11 +41,13 @@ O8_FN void o8_apply_carefully(const o8_plan *plan, uint32_t job, o8_cursor curso
         const o8_place place = o8_place_of(&cursor, chunk);
         o8_element elements[O8_PACK];
         o8_f weight[O8_PACK];
+        o8_u dither[O8_PACK] = O8_ZERO;
         o8_load_chunk(elements, &operands, &decoders, place);
+        o8_dither_weights(dither, &operands, o8_dither_of(&operands, O8_WEIGHT_QUANTITY, place.at),
+                          place, elements);
         *left_out += o8_update_carefully(&rule, &operands, place, elements, weight,
                                          &block->chunk[chunk].state, extents);
-        o8_store_floats(&operands.weight, place, weight,
-                        o8_dither_of(&operands, O8_WEIGHT_QUANTITY, place.at));
+        o8_store_floats(&operands.weight, place, weight, dither);
     }
 }
 
@@ -72,39 +77,41 @@ O8_FN bool o8_state_is_direction(const o8_rule_spec *rule, const o8_formats *for
     return rule->follows_mean && formats->state[1].form == O8_AS_RATIO;
 }
 
-/* False if a gradient is known to be bad. */
+O8_FN int o8_chunk_length(o8_place place) { return o8_is_whole(place) ? O8_CHUNK : place.left; }
+
+/* False if a gradient is known to be bad. Moves the weights' dither on. */
 O8_FN bool o8_compute_chunk(const o8_rule_spec *rule, const o8_operands *operands, o8_place place,
-                            const o8_decoders *decoders, o8_pending *pending, o8_f *direction,
+                            const o8_decoders *decoders, o8_dither *dither, o8_waiting_chunk *chunk,
                             o8_extents *extents) {
     o8_element elements[O8_PACK];
     o8_f unused[O8_PACK];
     o8_load_chunk(elements, operands, decoders, place);
+    o8_dither_weights(chunk->weight_dither, operands, *dither, place, elements);
+    *dither = o8_dither_after(*dither, o8_chunk_length(place));
     bool all_finite = o8_shows_bad_grads(rule) || o8_all_finite(elements);
     o8_update_quickly(rule, operands, place, elements, NULL,
-                      o8_state_is_direction(rule, &operands->formats) ? unused : direction, pending,
-                      extents);
+                      o8_state_is_direction(rule, &operands->formats) ? unused : chunk->direction,
+                      &chunk->state, extents);
     return all_finite;
 }
 
 /* The first loop. False if the block needs the careful update. */
 O8_FN bool o8_compute_block(const o8_rule_spec *rule, const o8_operands *operands, bool specialized,
-                            const o8_cursor *cursor, o8_decoders decoders, o8_waiting_block *block,
-                            o8_extents *extents) {
+                            const o8_cursor *cursor, o8_decoders decoders, o8_dither *dither,
+                            o8_waiting_block *block, o8_extents *extents) {
     o8_extents own = o8_empty_extents();
     bool all_finite = true;
     O8_EACH_PLACE(cursor, specialized,
-                  all_finite &=
-                  o8_compute_chunk(rule, operands, place, &decoders, &block->chunk[chunk].state,
-                                   block->chunk[chunk].direction, &own));
+                  all_finite &= o8_compute_chunk(rule, operands, place, &decoders, dither,
+                                                 &block->chunk[chunk], &own));
     O8_EACH_STATE(o8_scaled_states(&operands->formats), extents->state[s] = own.state[s]);
     o8_mask overflowed = o8_less_u(o8_splat_u(O8_INFINITY_BITS - 1), own.state[0].absmax);
     return all_finite && !(o8_takes_roots(rule) && o8_any_lane(overflowed));
 }
 
-/* Where the second loop has got to. The dithers are those of its next chunk. */
+/* Where the second loop has got to. The dither is that of its next chunk. */
 typedef struct o8_writer {
     o8_cursor cursor;
-    o8_dither weight_dither;
     o8_state_dither state_dither;
     bool zero_grad;
 } o8_writer;
@@ -122,14 +129,12 @@ O8_FN void o8_write_chunk(const o8_rule_spec *rule, const o8_operands *operands,
                                     ? o8_from_bits(pending->number[1][i])
                                     : block->chunk[chunk].direction[i],
                                 operands->k);
-        o8_store_floats(&operands->weight, place, weight, writer->weight_dither);
+        o8_store_floats(&operands->weight, place, weight, block->chunk[chunk].weight_dither);
     }
     o8_store_state(&operands->state, &operands->formats, place, pending, encoders,
                    writer->state_dither);
     if (writer->zero_grad) o8_zero_grad(operands, place);
-    int length = o8_is_whole(place) ? O8_CHUNK : place.left;
-    writer->weight_dither = o8_dither_after(writer->weight_dither, length);
-    writer->state_dither = o8_state_dither_after(writer->state_dither, length);
+    writer->state_dither = o8_state_dither_after(writer->state_dither, o8_chunk_length(place));
 }
 
 O8_FN void o8_apply(const o8_plan *plan, uint32_t job, int64_t first_block, int block_count,
@@ -140,8 +145,8 @@ O8_FN void o8_apply(const o8_plan *plan, uint32_t job, int64_t first_block, int 
     const o8_blocks *state = &operands.state;
     const o8_formats *formats = &operands.formats;
     o8_cursor cursor = o8_cursor_over(state, first_block, block_count);
-    o8_writer writer = {cursor, o8_dither_of(&operands, O8_WEIGHT_QUANTITY, cursor.at),
-                        o8_state_dither_of(&operands, cursor.at), plan->config.zero_grad};
+    o8_dither weight_dither = o8_dither_of(&operands, O8_WEIGHT_QUANTITY, cursor.at);
+    o8_writer writer = {cursor, o8_state_dither_of(&operands, cursor.at), plan->config.zero_grad};
 
     const int batch = o8_scaled_states(formats) ? O8_BATCH : 1;
     o8_waiting_block blocks[O8_BATCH];
@@ -170,9 +175,9 @@ O8_FN void o8_apply(const o8_plan *plan, uint32_t job, int64_t first_block, int 
                 extents[lane] = o8_empty_extents();
                 continue;
             }
-            block->has_moved =
-                !o8_compute_block(&rule, &operands, fixed.is_specialized, &cursor,
-                                  o8_spread_decoders(&decoders, lane), block, &extents[lane]);
+            block->has_moved = !o8_compute_block(&rule, &operands, fixed.is_specialized, &cursor,
+                                                 o8_spread_decoders(&decoders, lane),
+                                                 &weight_dither, block, &extents[lane]);
             if (!O8_LIKELY(!block->has_moved))
                 careful(plan, job, cursor, block, &extents[lane], &left_out);
             o8_next_block(&cursor);

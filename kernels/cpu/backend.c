@@ -100,14 +100,8 @@ static void run_tiles(const void *context, int64_t first, int64_t end) {
 
 static void run_jobs(const void *context, int64_t first, int64_t end) {
     const phase_call *call = context;
-    for (uint32_t item = (uint32_t)first; item < end; item++) {
-        if (call->phase == O8_JUDGE)
-            o8_judge(call->plan);
-        else if (call->phase == O8_SUM_GRADS || call->phase == O8_SUM_RULES)
-            o8_sum_job(call->plan, item, call->phase);
-        else
-            o8_decide(call->plan, item, call->phase);
-    }
+    for (uint32_t item = (uint32_t)first; item < end; item++)
+        o8_run_item(call->plan, item, call->phase);
 }
 
 static o8_status run(o8_session *session, o8_phase phase, const o8_plan *plan,

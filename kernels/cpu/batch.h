@@ -53,7 +53,8 @@ O8_FN o8_decoders o8_spread_decoders(const o8_decoders *batch, int lane) {
     o8_decoders one;
     O8_EACH_STATE(O8_MAX_STATES,
                   one.state[s] = (o8_decoder){o8_spread(&batch->state[s].unit, lane),
-                                              o8_spread(&batch->state[s].offset, lane)});
+                                              o8_spread(&batch->state[s].offset, lane),
+                                              o8_spread(&batch->state[s].tail, lane)});
     return one;
 }
 

@@ -15,9 +15,15 @@ enum { O8_TEAM_BLOCKS = O8_WARP_BLOCKS / (O8_WARP_SIZE / O8_TEAM) };
 struct o8_walk {
     o8_operands operands;
     o8_cursor cursor;
+    int length; // of the block in hand; 0 once the team has none left
     bool regular, interleaved;
     int start, lead; // for regular and for rotated places
 };
+
+O8_FN void o8_take_block(o8_walk &walk) {
+    int length = walk.cursor.blocks_left > 0 ? o8_block_length(&walk.cursor) : 0;
+    walk.length = (int)o8_computed_once(length);
+}
 
 O8_FN void o8_begin_walk(o8_walk &walk, const o8_job &job, int64_t warp_block,
                          o8_precisions fixed) {
@@ -28,18 +34,18 @@ O8_FN void o8_begin_walk(o8_walk &walk, const o8_job &job, int64_t warp_block,
     walk.start = walk.regular ? (int)o8_computed_once(o8_regular_start(walk.interleaved)) : 0;
     walk.lead = job.lead;
     o8_advance_operands(&walk.operands, walk.cursor.block, walk.cursor.at + walk.start);
+    o8_take_block(walk);
 }
 
 O8_FN void o8_walk_on(o8_walk &walk) {
-    o8_advance_operands(&walk.operands, 1, (unsigned)o8_block_length(&walk.cursor));
-    o8_next_block(&walk.cursor);
+    o8_advance_operands(&walk.operands, 1, (unsigned)walk.length);
+    o8_pass_block(&walk.cursor, walk.length);
+    o8_take_block(walk);
 }
 
 O8_FN o8_place o8_place_in(const o8_walk &walk, int chunk) {
-    int length = walk.cursor.blocks_left > 0 ? o8_block_length(&walk.cursor) : 0;
-    return walk.regular ? o8_regular_place((int)o8_computed_once(length - walk.start), chunk,
-                                           walk.interleaved)
-                        : o8_rotated_place(0, length, o8_chunk_offset(chunk),
+    return walk.regular ? o8_regular_place(walk.length - walk.start, chunk, walk.interleaved)
+                        : o8_rotated_place(0, walk.length, o8_chunk_offset(chunk),
                                            (uint32_t)walk.cursor.at + walk.lead);
 }
 
@@ -54,7 +60,7 @@ O8_FN void o8_prefetch_next_block(o8_walk walk) {
     const o8_operands &operands = walk.operands;
     const o8_floats weight = o8_leading_floats(&operands.weight);
     const int at = o8_chunk_offset(0);
-    if (walk.cursor.blocks_left <= 0 || at >= o8_block_length(&walk.cursor)) return;
+    if (at >= walk.length) return;
     o8_prefetch(weight.data, o8_float_width(&weight), at);
     o8_prefetch(operands.grad.data, o8_float_width(&operands.grad), at);
     O8_EACH_STATE(
@@ -62,31 +68,51 @@ O8_FN void o8_prefetch_next_block(o8_walk walk) {
         o8_prefetch(operands.state.values[s], o8_code_width(operands.formats.state[s].code), at));
 }
 
-// Gives the chunk's new weights, and stages its state. Returns the extents of that.
+// The default codec's extents are of the very roots and quotients that a watch notes. If both start
+// alike, the compiler takes each maximum and minimum once.
+O8_FN o8_watch o8_watch_beside(const o8_formats &formats, const o8_extents &extents) {
+    o8_watch watch = o8_new_watch();
+    if (formats.state[0].code == O8_CODE_RANGE) {
+        watch.least_root_key = extents.state[0].least_key;
+        watch.largest_root = extents.state[0].absmax;
+    }
+    if (formats.state[1].form == O8_AS_RATIO)
+        watch.largest_quotient = o8_from_bits(extents.state[1].absmax);
+    return watch;
+}
+
+// Writes the chunk's weights, and stages its state. Returns the extents `before`, with those of the
+// chunk.
 O8_FN o8_extents o8_update_chunk(const o8_rule_spec *rule, const o8_operands &operands,
                                  o8_place place, const o8_staged &staged,
-                                 const o8_decoders &decoders, float *weight, o8_pending &pending,
-                                 int &left_out) {
+                                 const o8_decoders &decoders, o8_dither dither, o8_pending &pending,
+                                 o8_extents before, int &left_out) {
     o8_element elements[O8_PACK];
-    o8_watch watch = o8_new_watch();
-    o8_extents extents = o8_empty_extents();
+    o8_extents extents = before;
+    o8_watch watch = o8_watch_beside(operands.formats, before);
     o8_read_chunk(elements, &staged, &operands, &decoders, place);
     float direction[O8_PACK];
+    float weight[O8_PACK];
     bool all_finite = o8_shows_bad_grads(rule) || o8_all_finite(elements);
     o8_update_quickly(rule, &operands, place, elements, &watch, direction, &pending, &extents);
     O8_EACH_VECTOR (i) weight[i] = o8_move(elements[i].weight, direction[i], operands.k);
     bool in_range = !o8_takes_roots(rule) || o8_stayed_in_range(&watch, operands.k[O8_EPS]);
-    if (O8_LIKELY(all_finite & in_range)) return extents;
 
-    // With two chunks, there are no registers to keep what the quick update has decoded.
-    if (O8_OWN_CHUNKS > 1) {
-        asm volatile("" : : : "memory");
-        o8_load_chunk(elements, &operands, &decoders, place);
-    } else {
-        o8_read_chunk(elements, &staged, &operands, &decoders, place);
+    if (!O8_LIKELY(all_finite & in_range)) {
+        // With two chunks, there are no registers to keep what the quick update has decoded.
+        if (O8_OWN_CHUNKS > 1) {
+            asm volatile("" : : : "memory");
+            o8_load_chunk(elements, &operands, &decoders, place);
+        } else {
+            o8_read_chunk(elements, &staged, &operands, &decoders, place);
+        }
+        extents = before;
+        left_out +=
+            o8_update_carefully(rule, &operands, place, elements, weight, &pending, &extents);
     }
-    extents = o8_empty_extents();
-    left_out += o8_update_carefully(rule, &operands, place, elements, weight, &pending, &extents);
+    uint32_t weight_dither[O8_PACK] = {};
+    o8_dither_weights(weight_dither, &operands, dither, place, elements);
+    o8_store_floats(&operands.weight, place, weight, weight_dither);
     return extents;
 }
 
@@ -98,14 +124,14 @@ O8_FN int o8_update_blocks(const o8_rule_spec *rule, o8_walk walk) {
 
     // A team that runs out of blocks stays in the loop, since the whole warp reduces.
     O8_NO_UNROLL
-    for (int turns = (int)o8_warp_broadcast(walk.cursor.blocks_left); turns > 0; turns--) {
-        const bool has_block = walk.cursor.blocks_left > 0;
+    while (o8_warp_any(walk.length > 0)) {
+        const bool takes_part = o8_has_elements(o8_place_in(walk, 0));
         const int64_t first = o8_place_in(walk, 0).at;
 
         // Start every load of the turn.
         o8_staged staged[O8_OWN_CHUNKS];
         o8_scales old_scales = O8_ZERO;
-        if (has_block) old_scales = o8_load_scales(&operands.state, formats, 0);
+        if (takes_part) old_scales = o8_load_scales(&operands.state, formats, 0);
         O8_EACH_OWN_CHUNK (chunk, place, walk) o8_fetch_chunk(&staged[chunk], &operands, place);
         if (!walk.regular) o8_prefetch_next_block(walk);
 
@@ -114,20 +140,16 @@ O8_FN int o8_update_blocks(const o8_rule_spec *rule, o8_walk walk) {
         const o8_dither dither = o8_dither_of(&operands, O8_WEIGHT_QUANTITY, first);
         o8_pending pending[O8_OWN_CHUNKS];
         o8_extents extents = o8_empty_extents();
-        O8_EACH_OWN_CHUNK (chunk, place, walk) {
-            float weight[O8_PACK];
-            o8_extents own = o8_update_chunk(rule, operands, place, staged[chunk], decoders, weight,
-                                             pending[chunk], left_out);
-            o8_join_extents(&extents, formats, &own);
-            o8_store_floats(&operands.weight, place, weight,
-                            o8_dither_after(dither, chunk * O8_TEAM * O8_CHUNK));
-        }
+        O8_EACH_OWN_CHUNK (chunk, place, walk)
+            extents = o8_update_chunk(rule, operands, place, staged[chunk], decoders,
+                                      o8_dither_after(dither, chunk * O8_TEAM * O8_CHUNK),
+                                      pending[chunk], extents, left_out);
 
         // Choose the block's scales, and write its state.
         o8_scales scales;
         extents = o8_extents_of_team(formats, extents);
         const o8_encoders encoders = o8_settle_scales(&scales, formats, &extents, &old_scales);
-        if (has_block) o8_store_scales(&operands.state, formats, 0, &scales, 0);
+        if (takes_part) o8_store_scales(&operands.state, formats, 0, &scales, 0);
         const o8_state_dither state_dither = o8_state_dither_of(&operands, first);
         O8_EACH_OWN_CHUNK (chunk, place, walk)
             o8_store_state(&operands.state, formats, place, &pending[chunk], &encoders,
@@ -153,8 +175,7 @@ O8_FN void o8_apply(const o8_tile_launch &launch, o8_rule_spec rule, o8_precisio
     // Each thread zeroes the gradients that it has read itself.
     o8_load_operands(&walk.operands, k, &plan, work.job, &rule, fixed);
     O8_NO_UNROLL
-    for (o8_begin_walk(walk, job, work.first_block, fixed); walk.cursor.blocks_left > 0;
-         o8_walk_on(walk))
+    for (o8_begin_walk(walk, job, work.first_block, fixed); walk.length > 0; o8_walk_on(walk))
         O8_EACH_OWN_CHUNK (chunk, place, walk) o8_zero_grad(&walk.operands, place);
 }
 

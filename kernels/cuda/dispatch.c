@@ -58,13 +58,10 @@ static CUresult run_tiles(o8_phase phase, const o8_plan *plan, const o8_slot *sl
 }
 
 static CUresult run_items(o8_phase phase, const o8_plan *plan, CUstream stream) {
-    static o8_cuda_kernel thread_each = O8_CUDA_KERNEL(decide, o8_decide_items);
-    static o8_cuda_kernel warp_each = O8_CUDA_KERNEL(decide, o8_sum_or_judge);
-    bool decides = phase == O8_PROPOSE || phase == O8_DECIDE;
+    static o8_cuda_kernel kernel = O8_CUDA_KERNEL(decide, o8_run_items);
     o8_item_launch launch = {*plan, phase};
-    o8_cuda_grid grid =
-        grid_for(o8_item_count(plan, phase), decides ? O8_THREADS : O8_WARPS, O8_THREADS);
-    return o8_cuda_launch(decides ? &thread_each : &warp_each, grid, stream, &launch);
+    return o8_cuda_launch(&kernel, grid_for(o8_item_count(plan, phase), O8_WARPS, O8_THREADS),
+                          stream, &launch);
 }
 
 CUresult o8_cuda_run(o8_phase phase, const o8_plan *plan, const o8_slot *slots, CUstream stream) {

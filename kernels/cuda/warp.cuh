@@ -24,6 +24,10 @@ static __device__ __forceinline__ uint32_t o8_warp_broadcast(uint32_t value) {
     return cub::ShuffleIndex<32>(value, 0, O8_ALL_LANES);
 }
 
+static __device__ __forceinline__ bool o8_warp_any(bool value) {
+    return __any_sync(O8_ALL_LANES, value);
+}
+
 // A whole warp reduces without storage. CUB gives the result to lane 0 alone.
 template <class Operation>
 static __device__ __forceinline__ uint32_t o8_warp_reduce(uint32_t value) {
@@ -35,7 +39,9 @@ static __device__ __forceinline__ uint32_t o8_warp_reduce(uint32_t value) {
 // would each have their own mask, and with it a check for divergence.
 template <class Operation>
 static __device__ __forceinline__ uint32_t o8_half_warp_reduce(uint32_t value, uint32_t neutral) {
-    bool upper = threadIdx.x & 16;
+    unsigned half = threadIdx.x & 16;
+    asm("" : "+r"(half)); // or nvcc would shift it down in every turn
+    bool upper = half;
     uint32_t of_lower = o8_warp_reduce<Operation>(upper ? neutral : value);
     uint32_t of_upper = o8_warp_reduce<Operation>(upper ? value : neutral);
     return upper ? of_upper : of_lower;

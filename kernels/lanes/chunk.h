@@ -6,6 +6,7 @@
 
 #ifndef O8_ON_CUDA
 O8_FN o8_u o8_computed_once(o8_u x) { return x; }
+O8_FN o8_u o8_low_half_times(o8_u x, uint8_t factor) { return (x & 0xffffU) * factor; }
 O8_FN o8_u o8_zero_where_no_code(o8_u code, o8_u bits) { return o8_zero_where_zero(code, bits); }
 
 O8_FN uint32_t o8_lane(const o8_u *x, int lane) {
@@ -15,6 +16,8 @@ O8_FN uint32_t o8_lane(const o8_u *x, int lane) {
 }
 #endif
 
+O8_FN o8_mask o8_both(o8_mask a, o8_mask b) { return a & b; }
+
 O8_FN o8_f o8_abs(o8_f x) { return o8_from_bits(o8_bits(x) & ~O8_SIGN_BIT); }
 
 O8_FN o8_f o8_with_sign(o8_f magnitude, o8_u sign_in_top_bit) {
@@ -22,6 +25,10 @@ O8_FN o8_f o8_with_sign(o8_f magnitude, o8_u sign_in_top_bit) {
 }
 
 O8_FN o8_mask o8_is_finite(o8_f x) { return o8_less(o8_abs(x), o8_splat(INFINITY)); }
+
+O8_FN o8_mask o8_is_nan(o8_f x) {
+    return o8_less_i(o8_splat_u(O8_INFINITY_BITS), o8_bits(o8_abs(x)));
+}
 
 /* Sets O8_WIDTH doubles. */
 O8_FN void o8_add_widened(double *sums, o8_f a, o8_f b) {

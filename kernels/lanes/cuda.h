@@ -30,6 +30,8 @@ O8_FN o8_u o8_add_low16(o8_u a, o8_u b) {
 #endif
 }
 
+O8_FN o8_u o8_low_half_times(o8_u x, uint8_t factor) { return __dp2a_lo(x, uint32_t{factor}, 0U); }
+
 O8_FN uint32_t o8_lane(const o8_u *x, int) { return *x; }
 
 /* nvcc would otherwise take a block's constant apart again, and pay for that in every element. */

@@ -68,17 +68,9 @@ O8_FN float o8_bits_float(uint32_t bits) {
 #endif
 }
 
-/* `high` has nothing in its low half. */
-O8_FN uint32_t o8_with_high_half(uint32_t x, uint32_t high) {
-#ifdef __CUDACC__
-    return __byte_perm(x, high, 0x7610);
-#else
-    return (x & 0xffffU) | high;
-#endif
-}
-
 #define O8_SIGN_BIT 0x80000000U
 #define O8_ONE_BITS 0x3f800000U
 #define O8_INFINITY_BITS 0x7f800000U
+#define O8_GPU_NAN_BITS 0x7fffffffU
 
 #endif

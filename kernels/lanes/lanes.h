@@ -16,9 +16,10 @@
  *   o8_min_u, o8_max_u
  *   o8_less[_i, _u]        on floats (false for NaN); on signed or unsigned integers
  *   o8_select[_u]          by a mask
- *   o8_any_lane, o8_count  of the lanes that a mask has; & joins masks
+ *   o8_any_lane, o8_count  of the lanes that a mask has
  *   o8_zero_where_zero     the second argument, or 0 where the first, which is under 2^31, is 0
  *   o8_add_low16           adds the low halves, which wrap; the second high half must be zero
+ *   o8_low_half_times
  *   o8_lookup8             a table entry, by the low three bits of the index
  *   o8_zero_where_no_code  the same, for a byte and a positive float's bits
  *   o8_max_lane, o8_min_lane, o8_lane

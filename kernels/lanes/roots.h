@@ -22,7 +22,7 @@ O8_FN float o8_short_root(float x) {
 
 /* nvcc's own sequence, with the remainder negated so that -0 stays. Exact while nothing underflows
  * or overflows: b is from 2^-126 to 2^126, a is zero or at least 2^-100, and the result is zero
- * or normal. */
+ * or from 2^-125 to 2^127. */
 O8_FN float o8_moderate_quotient(float a, float b) {
     float reciprocal;
     asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(b));
@@ -31,8 +31,7 @@ O8_FN float o8_moderate_quotient(float a, float b) {
     return fmaf(-reciprocal, fmaf(b, quotient, -a), quotient);
 }
 
-/* A key is one less than a magnitude's bits, so that zero's is the largest. All but the numerators'
- * are noted just as the default codec notes its extents, and the compiler does the two as one. */
+/* A key is one less than a magnitude's bits, so that zero's is the largest. */
 typedef struct o8_watch {
     uint32_t least_root_key, largest_root, least_numerator_key;
     float largest_quotient;
@@ -60,8 +59,8 @@ O8_FN float o8_quotient(o8_watch *watch, float x, float root, float eps) {
 /* A root of less than 2^-100 comes out positive and under 2^-49. Infinite and negative operands,
  * and overflow, give NaN, which both maxima keep. */
 O8_FN bool o8_stayed_in_range(const o8_watch *watch, float eps) {
-    uint32_t root_limit = o8_computed_once(eps < 0x1p24F ? o8_bits(0x1p24F) : 0);
-    return (watch->least_root_key >= o8_bits(0x1p-49F)) & (watch->largest_root < root_limit) &
+    float largest_divisor = o8_from_bits(watch->largest_root) + eps;
+    return (watch->least_root_key >= o8_bits(0x1p-49F)) & (largest_divisor <= 0x1p25F) &
            (watch->least_numerator_key >= 2 * o8_bits(0x1p-100F)) &
            (watch->largest_quotient <= FLT_MAX);
 }

@@ -53,12 +53,12 @@ O8_FN int o8_offset_of_vector(o8_place place, int i) {
 
 #ifndef O8_NATIVE_PARTIAL_COPY
 O8_FN void o8_copy_in(char *padded, const char *source, int width, int count) {
-    memset(padded, 0, (size_t)(O8_CHUNK * width));
-    memcpy(padded, source, (size_t)(count * width));
+    memset(padded, 0, (size_t)O8_CHUNK * (size_t)width);
+    memcpy(padded, source, (size_t)count * (size_t)width);
 }
 
 O8_FN void o8_copy_out(char *target, const char *padded, int width, int count) {
-    memcpy(target, padded, (size_t)(count * width));
+    memcpy(target, padded, (size_t)count * (size_t)width);
 }
 #endif
 

@@ -71,11 +71,17 @@ O8_FN void o8_encode_blocks(const o8_conversion *conversion, const o8_formats *f
     if (rejected && conversion->rejected) o8_atomic_add(conversion->rejected, (uint64_t)rejected);
 }
 
+O8_FN void o8_store_undithered(const o8_floats *floats, o8_place place, const o8_f *x) {
+    o8_u halfway[O8_PACK];
+    O8_EACH_VECTOR (i) halfway[i] = o8_no_dither(0).first;
+    o8_store_floats(floats, place, x, halfway);
+}
+
 O8_FN void o8_store_values(const o8_floats *plain, o8_place place,
                            o8_f value[O8_PACK][O8_MAX_STATES], int s) {
     o8_f column[O8_PACK];
     O8_EACH_VECTOR (i) column[i] = value[i][s] + 0.0F; /* no -0 */
-    if (plain->data) o8_store_floats(plain, place, column, o8_no_dither(0));
+    if (plain->data) o8_store_undithered(plain, place, column);
 }
 
 O8_FN void o8_decode_blocks(const o8_conversion *conversion, const o8_formats *formats,
@@ -107,7 +113,7 @@ O8_FN void o8_copy_blocks(const o8_conversion *conversion, o8_cursor cursor) {
             o8_place place = o8_place_of(&cursor, chunk);
             o8_f x[O8_PACK];
             o8_load_floats(x, &source, place);
-            o8_store_floats(&target, place, x, o8_no_dither(0));
+            o8_store_undithered(&target, place, x);
         }
     }
 }

@@ -34,14 +34,15 @@ O8_FN int o8_block_length(const o8_cursor *cursor) {
     return cursor->left_in_row < O8_BLOCK_SIZE ? cursor->left_in_row : O8_BLOCK_SIZE;
 }
 
-O8_FN void o8_next_block(o8_cursor *cursor) {
-    int length = o8_block_length(cursor);
+O8_FN void o8_pass_block(o8_cursor *cursor, int length) {
     cursor->block++;
     cursor->blocks_left--;
     cursor->at += (unsigned)length;
     cursor->left_in_row -= length;
     if (cursor->left_in_row == 0) cursor->left_in_row = cursor->row_length;
 }
+
+O8_FN void o8_next_block(o8_cursor *cursor) { o8_pass_block(cursor, o8_block_length(cursor)); }
 
 /* Neighbouring members have neighbouring chunks. */
 O8_FN int o8_chunk_offset(int chunk) { return (chunk * O8_TEAM + o8_member()) * O8_CHUNK; }

@@ -2,6 +2,7 @@
 #ifndef O8_PHASES_DECIDE_H
 #define O8_PHASES_DECIDE_H
 
+#include "kernels/phases/element.h"
 #include "kernels/phases/percentile.h"
 #include "kernels/phases/verdict.h"
 #include "kernels/rules/table.h"
@@ -43,33 +44,76 @@ O8_FN void o8_store_coefficients(o8_decision *decision, const double *k, bool as
     }
 }
 
-/* Without `final` it only proposes, for the rules' measuring, and leaves the job's state alone. */
+O8_FN bool o8_is_finite_at(const o8_job *job, int64_t at) {
+    const void *grad = job->grad;
+    switch (job->grad_dtype) {
+    case O8_F64: return fabs(((const double *)grad)[at]) < INFINITY;
+    case O8_F32: return fabsf(((const float *)grad)[at]) < INFINITY;
+    case O8_F16: return (((const uint16_t *)grad)[at] & 0x7c00U) != 0x7c00U;
+    default: return (((const uint16_t *)grad)[at] & 0x7f80U) != 0x7f80U;
+    }
+}
+
+/* The whole team calls it. It nearly always ends at the first element. */
+O8_FN bool o8_has_only_nonfinite_grads(const o8_job *job) {
+    int64_t size = job->state.rows * job->state.row_length;
+    if (size == 0 || o8_is_finite_at(job, 0)) return false;
+    for (int64_t first = 0; first < size; first += (int64_t)O8_TEAM * 16) {
+        bool found = false;
+        O8_UNROLL
+        for (int i = 0; i < 16; i++) {
+            int64_t at = first + i * O8_TEAM + o8_member();
+            found |= o8_is_finite_at(job, at < size ? at : 0);
+        }
+        if (o8_team_max(found)) return false;
+    }
+    return true;
+}
+
+/* All of the decision is written, since kernels load the coefficients without waiting for the flag.
+ */
+O8_FN void o8_decide_to_skip(o8_decision *decision) {
+    const o8_decision nothing = O8_ZERO;
+    *decision = nothing;
+    decision->skip = true;
+}
+
+/* One team calls it. Without `final` it only proposes, for the rules' measuring, and leaves the
+ * job's state alone. */
 O8_FN void o8_decide_job(const o8_plan *plan, uint32_t job_index, bool final) {
     const o8_job *job = &plan->jobs[job_index];
     o8_decision *decision = &plan->decisions[job_index];
     o8_verdict verdict = o8_verdict_of(plan);
-    if (verdict.skip || !job->header) {
-        /* All of it, since kernels load the coefficients without waiting for the flag. */
-        const o8_decision nothing = O8_ZERO;
-        *decision = nothing;
-        decision->skip = true;
+    bool skip = verdict.skip || !job->header;
+    bool sits_out = !skip && o8_has_only_nonfinite_grads(job);
+    if (o8_member() != 0) return;
+    if (skip) {
+        o8_decide_to_skip(decision);
         return;
     }
-    decision->skip = false;
 
     const o8_options *options = &plan->options[job->options];
     const o8_occasion occasion = {options, job->header->step + 1};
     double scale = verdict.grad_scale;
+    /* A shard that sits out still records the whole tensor's norm, as the others do. */
     if (job->history)
         scale *= o8_percentile_factor(job->history,
                                       sqrt(plan->grad_sums[(size_t)job_index * O8_SUMS]) * scale,
                                       options->percentile_clipping, final);
+    if (sits_out) {
+        if (final) o8_report_left_out(plan, job, job->state.rows * job->state.row_length);
+        o8_decide_to_skip(decision);
+        return;
+    }
+    decision->skip = false;
+    decision->keys = o8_dither_keys_of(plan->config.seed, job->id, occasion.step);
     double lr = options->lr_pointer ? *options->lr_pointer : options->lr;
     double k[O8_COEFS] = O8_ZERO;
     k[O8_GRAD_SCALE] = options->maximize ? -scale : scale;
     k[O8_COUPLED_DECAY] = options->decoupled_weight_decay ? 0 : options->weight_decay;
     k[O8_DECAY] = options->decoupled_weight_decay ? lr * options->weight_decay : 0;
     k[O8_STEP] = lr;
+    k[O8_LEFT_OUT_GROWTH] = 1;
     k[O8_EPS] = options->eps;
     k[O8_PREVIOUS_EPS] = job->header->ratio_eps;
 
@@ -83,18 +127,19 @@ O8_FN void o8_decide_job(const o8_plan *plan, uint32_t job_index, bool final) {
     if (k[O8_EPS] < O8_SMALLEST_EPS) k[O8_EPS] = O8_SMALLEST_EPS;
     o8_store_coefficients(decision, k, job->weight.dtype == O8_F64);
     if (!final) return;
-
-    for (int quantity = 0; quantity < O8_QUANTITIES; quantity++)
-        decision->dither_phase[quantity] =
-            o8_dither_phase(quantity, plan->config.seed, job->id, occasion.step);
     job->header->step = occasion.step;
     job->header->ratio_eps = k[O8_EPS];
 }
 
-O8_FN void o8_decide(const o8_plan *plan, uint32_t item, o8_phase phase) {
-    if (item < plan->job_count)
+/* One team calls it, for any phase that is not over tiles. */
+O8_FN void o8_run_item(const o8_plan *plan, uint32_t item, o8_phase phase) {
+    if (phase == O8_JUDGE)
+        o8_judge(plan);
+    else if (phase == O8_SUM_GRADS || phase == O8_SUM_RULES)
+        o8_sum_job(plan, item, phase);
+    else if (item < plan->job_count)
         o8_decide_job(plan, item, phase == O8_DECIDE);
-    else
+    else if (o8_member() == 0)
         o8_record_step(plan);
 }
 

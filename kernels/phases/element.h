@@ -22,21 +22,23 @@ O8_FN o8_f o8_move(o8_f weight, o8_f direction, const o8_f *k) {
     return weight - o8_fma(k[O8_DECAY], weight, o8_fma(k[O8_STEP], direction, o8_splat(0)));
 }
 
-/* Leaves the unusable lanes as they were, and keeps sums of huge squares finite. Returns the usable
- * lanes. */
+/* Leaves the unusable lanes' weights as they were, and their state as good as that. Keeps sums of
+ * huge squares finite. Returns the usable lanes. */
 O8_FN o8_mask o8_advance_usable(const o8_rule_spec *spec, o8_element *element, const o8_f *k) {
     o8_mask usable = o8_is_usable(element);
     o8_element before = *element;
     element->weight = o8_move(before.weight, spec->update(element, k, spec->with), k);
-    O8_EACH_STATE(spec->states, if (o8_holds_squares(spec->kind[s])) element->state[s] =
-                                    o8_saturate(element->state[s]));
     element->weight = o8_select(usable, element->weight, before.weight);
-    O8_EACH_STATE(spec->states,
-                  element->state[s] = o8_select(usable, element->state[s], before.state[s]));
+    O8_EACH_STATE(spec->states, {
+        bool squares = o8_holds_squares(spec->kind[s]);
+        o8_f kept = squares ? before.state[s] * k[O8_LEFT_OUT_GROWTH] : before.state[s];
+        element->state[s] = o8_select(usable, element->state[s], kept);
+        if (squares) element->state[s] = o8_saturate(element->state[s]);
+    });
     return usable;
 }
 
-O8_FN void o8_report_left_out(const o8_plan *plan, const o8_job *job, int count) {
+O8_FN void o8_report_left_out(const o8_plan *plan, const o8_job *job, int64_t count) {
     if (count == 0) return;
     o8_atomic_add(&job->header->nonfinite, (uint64_t)count);
     if (plan->step_state) o8_atomic_add(&plan->step_state->nonfinite, (uint64_t)count);

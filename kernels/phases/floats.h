@@ -70,10 +70,10 @@ O8_FN void o8_store_words(void *array, o8_place place, const o8_f *x) {
 
 /* Stores the residual, and leaves the rounded weights in `half`. */
 O8_FN void o8_split_off_residual(o8_u *half, const o8_floats *floats, o8_place place,
-                                 o8_dither dither) {
+                                 const o8_u *dither) {
     o8_u residual[O8_PACK];
     if (floats->rounding == O8_ROUND_RESIDUAL8) {
-        O8_EACH_VECTOR (i) half[i] += o8_dither_at(dither, place, i) >> 8;
+        O8_EACH_VECTOR (i) half[i] += dither[i] >> 8;
         O8_EACH_VECTOR (i) residual[i] = half[i] >> 8 & 0xffU;
         o8_store(floats->extra, 1, place, residual);
     } else {
@@ -83,16 +83,19 @@ O8_FN void o8_split_off_residual(o8_u *half, const o8_floats *floats, o8_place p
     O8_EACH_VECTOR (i) half[i] = o8_round_half_for_residual(half[i]);
 }
 
-O8_FN void o8_store_dithered_f16(void *array, o8_place place, const o8_f *x, o8_dither dither) {
+/* A NaN must be O8_GPU_NAN_BITS: a GPU makes that of any, and x86 keeps what it is given. */
+O8_FN void o8_store_dithered_f16(void *array, o8_place place, const o8_f *x, const o8_u *dither) {
     o8_f moved[O8_PACK];
-    O8_EACH_VECTOR (i) moved[i] = o8_dither_for_f16(x[i], o8_dither_at(dither, place, i));
+    O8_EACH_VECTOR (i) moved[i] = o8_dither_for_f16(x[i], dither[i]);
 #ifdef O8_NATIVE_F16_TRUNCATION
     o8_staging staging;
     o8_pack_truncated_f16(o8_target(&staging, array, 2, place), moved);
     o8_commit(&staging, array, 2, place);
 #else
     o8_u half[O8_PACK];
-    O8_EACH_VECTOR (i) half[i] = o8_to_long_f16(moved[i], false);
+    O8_EACH_VECTOR (i)
+        half[i] = o8_select_u(o8_is_nan(x[i]), o8_splat_u(O8_GPU_NAN_BITS),
+                              o8_to_long_f16(moved[i], false));
     o8_store(array, 2, place, half);
 #endif
 }
@@ -120,8 +123,13 @@ O8_FN uint32_t o8_dither_base(const o8_floats *floats) {
     return o8_is_dithered_f16(floats) ? O8_DITHER_PLUS_128 : 0;
 }
 
+O8_FN bool o8_is_dithered(const o8_floats *floats) {
+    return floats->rounding == O8_ROUND_STOCHASTIC || floats->rounding == O8_ROUND_RESIDUAL8;
+}
+
+/* `dither` has a value for each vector, where o8_is_dithered(). */
 O8_FN void o8_store_floats(const o8_floats *floats, o8_place place, const o8_f *x,
-                           o8_dither dither) {
+                           const o8_u *dither) {
     o8_u half[O8_PACK];
     if (floats->dtype == O8_F32) {
         o8_store_words(floats->data, place, x);
@@ -133,7 +141,7 @@ O8_FN void o8_store_floats(const o8_floats *floats, o8_place place, const o8_f *
     }
     if (floats->rounding == O8_ROUND_STOCHASTIC) {
         /* A NaN here was read as bf16 and left alone, so the sum cannot carry out of it. */
-        O8_EACH_VECTOR (i) half[i] = o8_bits(x[i]) + o8_dither_at(dither, place, i);
+        O8_EACH_VECTOR (i) half[i] = o8_bits(x[i]) + dither[i];
     } else if (o8_residual_width(floats->rounding)) {
         O8_EACH_VECTOR (i) half[i] = o8_to_long_half(x[i], floats->dtype, false);
         o8_split_off_residual(half, floats, place, dither);

@@ -15,7 +15,7 @@ typedef struct o8_operands {
     o8_blocks state;
     const o8_f *k;
     uint32_t first_index; /* its low bits are all that the dither needs */
-    uint32_t dither_phase[O8_QUANTITIES];
+    o8_dither_keys keys;
 } o8_operands;
 
 O8_FN void o8_load_operands(o8_operands *operands, o8_f k[O8_COEFS], const o8_plan *plan,
@@ -37,8 +37,7 @@ O8_FN void o8_load_operands(o8_operands *operands, o8_f k[O8_COEFS], const o8_pl
     for (int i = 0; i < O8_COEFS; i++) k[i] = o8_splat(decision->k.f32[i]);
     operands->k = k;
     operands->first_index = (uint32_t)job->first_index;
-    O8_EACH_STATE(O8_MAX_STATES, operands->dither_phase[s] = decision->dither_phase[s]);
-    operands->dither_phase[O8_WEIGHT_QUANTITY] = decision->dither_phase[O8_WEIGHT_QUANTITY];
+    operands->keys = decision->keys;
 }
 
 O8_FN void o8_advance_array(void **array, int width, int64_t elements) {

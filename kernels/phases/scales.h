@@ -49,7 +49,7 @@ O8_FN void o8_store_scales(const o8_blocks *state, const o8_formats *formats, in
 O8_FN o8_scale o8_scale_of(const o8_scales *scales, o8_format format, int s) {
     o8_scale scale = {scales->word[s], o8_splat_u(0)};
     if (format.code == O8_CODE_RANGE)
-        scale.step = (scales->word[O8_RANGE_STEP_WORD] & 0xffffU) * 16;
+        scale.step = o8_low_half_times(scales->word[O8_RANGE_STEP_WORD], 16);
     else if (format.code != O8_CODE_DYNAMIC && s == O8_RANGE_STEP_WORD)
         scale.top &= 0xffff0000U;
     return scale;
@@ -66,11 +66,6 @@ O8_FN o8_decoders o8_decoders_of(const o8_formats *formats, const o8_scales *sca
 O8_FN o8_extents o8_empty_extents(void) {
     o8_extents extents = {{o8_empty_extent(), o8_empty_extent(), o8_empty_extent()}};
     return extents;
-}
-
-O8_FN void o8_join_extents(o8_extents *extents, const o8_formats *formats, const o8_extents *more) {
-    O8_EACH_STATE(o8_scaled_states(formats),
-                  extents->state[s] = o8_join_extent(extents->state[s], more->state[s]));
 }
 
 O8_FN o8_extent o8_extent_of_team(o8_format format, o8_extent own) {

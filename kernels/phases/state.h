@@ -50,12 +50,13 @@ O8_FN void o8_stage_state(o8_pending *pending, o8_extents *extents, const o8_for
 /* For each state array. Only a step has any. */
 typedef struct o8_state_dither {
     bool in_step;
+    uint32_t white;
     o8_dither state[O8_MAX_STATES];
 } o8_state_dither;
 
 O8_FN o8_state_dither o8_round_state_to_nearest(void) {
     o8_dither none = o8_no_dither(O8_DITHER_PLUS_128);
-    o8_state_dither dither = {false, {none, none, none}};
+    o8_state_dither dither = {false, 0, {none, none, none}};
     return dither;
 }
 
@@ -65,11 +66,12 @@ O8_FN o8_state_dither o8_state_dither_after(o8_state_dither dither, int elements
 }
 
 O8_FN void o8_store_codes(void *array, o8_format format, o8_place place, const o8_u *number,
-                          o8_encoder encoder, bool in_step, o8_dither dither) {
+                          o8_encoder encoder, const o8_state_dither *dither, int s) {
     o8_u code[O8_PACK];
     O8_EACH_VECTOR (i) {
         // NOLINTNEXTLINE(clang-analyzer-core.CallAndMessage): the same loops have filled `number`
-        code[i] = o8_encode(format, number[i], encoder, in_step, o8_dither_at(dither, place, i));
+        code[i] = o8_encode(format, number[i], encoder, dither->in_step,
+                            o8_dither_at(dither->state[s], place, i), dither->white);
     }
     o8_store(array, o8_code_width(format.code), place, code);
 }
@@ -79,7 +81,7 @@ O8_FN void o8_store_state(const o8_blocks *state, const o8_formats *formats, o8_
                           o8_state_dither dither) {
     O8_EACH_STATE(formats->count,
                   o8_store_codes(state->values[s], formats->state[s], place, pending->number[s],
-                                 encoders->state[s], dither.in_step, dither.state[s]));
+                                 encoders->state[s], &dither, s));
 }
 
 #endif

@@ -34,14 +34,29 @@ O8_FN void o8_update_quickly(const o8_rule_spec *rule, const o8_operands *operan
     }
 }
 
+/* An element that is left out is still rounded afresh in every step, and in 8 bits its momentum
+ * would wander without bound. Drawing it towards zero outweighs that. */
+O8_FN o8_f o8_fade(o8_format format, o8_f value) {
+    return format.is_signed && o8_code_width(format.code) == 1 ? value * (1 - 0x1p-7F) : value;
+}
+
 /* For any input. Gives the new weights, and returns how many elements were left out. */
 O8_FN int o8_update_carefully(const o8_rule_spec *rule, const o8_operands *operands, o8_place place,
                               o8_element *elements, o8_f *weight, o8_pending *pending,
                               o8_extents *extents) {
     int left_out = O8_CHUNK;
     O8_EACH_VECTOR (i) {
-        left_out -= o8_count(o8_advance_usable(rule, &elements[i], operands->k));
+        o8_mask usable = o8_advance_usable(rule, &elements[i], operands->k);
+        left_out -= o8_count(usable);
+        o8_f *state = elements[i].state;
+        O8_EACH_STATE(
+            operands->formats.count,
+            state[s] = o8_select(usable, state[s], o8_fade(operands->formats.state[s], state[s])));
         weight[i] = elements[i].weight;
+        /* A GPU's fp16 conversions keep neither a NaN's sign nor its payload. */
+        if (operands->weight.dtype == O8_F16)
+            weight[i] = o8_select(o8_is_nan(weight[i]), o8_from_bits(o8_splat_u(O8_GPU_NAN_BITS)),
+                                  weight[i]);
         o8_stage_element(operands, place, i, &elements[i], pending, extents);
     }
     return left_out;
@@ -50,13 +65,23 @@ O8_FN int o8_update_carefully(const o8_rule_spec *rule, const o8_operands *opera
 /* For the chunk that starts at element `at` of the job. */
 O8_FN o8_dither o8_dither_of(const o8_operands *operands, int quantity, int64_t at) {
     bool of_weight = quantity == O8_WEIGHT_QUANTITY;
-    return o8_dither_from(quantity, operands->dither_phase[quantity],
+    return o8_dither_from(quantity, operands->keys.phase[quantity],
                           operands->first_index + (uint32_t)at,
                           of_weight ? o8_dither_base(&operands->weight) : O8_DITHER_PLUS_128);
 }
 
+/* What o8_store_floats() takes for the chunk's weights. */
+O8_FN void o8_dither_weights(o8_u *values, const o8_operands *operands, o8_dither dither,
+                             o8_place place, const o8_element *elements) {
+    if (!o8_is_dithered(&operands->weight)) return;
+    O8_EACH_VECTOR (i)
+        values[i] = o8_mixed_dither_at(dither, o8_dither_base(&operands->weight), place, i,
+                                       o8_bits(elements[i].grad) * operands->keys.gradient_mixer);
+}
+
 O8_FN o8_state_dither o8_state_dither_of(const o8_operands *operands, int64_t at) {
     o8_state_dither dither = {true,
+                              operands->keys.white,
                               {o8_dither_of(operands, 0, at), o8_dither_of(operands, 1, at),
                                o8_dither_of(operands, 2, at)}};
     return dither;

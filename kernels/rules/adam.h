@@ -22,10 +22,14 @@ O8_HOOK_FN void o8_adam_defaults(o8_options *options) {
 /* m^ / (sqrt(v^) + eps) is a multiple of m / (sqrt(v) + a multiple of eps). Returns the first. */
 O8_FN double o8_adam_correct_bias(double *k, const o8_occasion *occasion) {
     const o8_options *options = occasion->options;
-    double root = sqrt(o8_bias_correction(options->beta2, occasion->step));
+    double filled = o8_bias_correction(options->beta2, occasion->step);
+    double root = sqrt(filled);
     double correction = root / o8_bias_correction(options->beta1, occasion->step);
     o8_set_average(k + O8_ADAM_BETA1, options->beta1);
     o8_set_average(k + O8_ADAM_BETA2, options->beta2);
+    /* An element that is left out keeps v^, or its later updates would be too large. */
+    if (occasion->step > 1)
+        k[O8_LEFT_OUT_GROWTH] = filled / o8_bias_correction(options->beta2, occasion->step - 1);
     k[O8_EPS] *= root;
     k[O8_STEP] *= correction;
     return correction;

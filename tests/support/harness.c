@@ -12,7 +12,7 @@ const o8_device cpu_device = {.kind = O8_CPU};
 static struct {
     const char *name;
     void (*add_tests)(Suite *suite);
-} suites[32];
+} suites[64];
 static int suite_count;
 
 static char case_in_hand[256];

@@ -135,8 +135,23 @@ static double stable_adamw_damping(const reference_tensor *t, const schedule *s)
     return 1 / fmax(1, sqrt(sum / fmax(count, 1)) / t->options->clip_thresh);
 }
 
+/* Only the rules that correct v's bias have both beta2 and squares. */
+static void keep_corrected_squares(reference_tensor *t, int64_t i) {
+    double beta2 = t->options->beta2, step = (double)t->step;
+    double growth = step > 1 ? (1 - pow(beta2, step)) / (1 - pow(beta2, step - 1)) : 1;
+    t->square[i] *= growth;
+    t->max_square[i] *= growth;
+}
+
+static bool has_finite_grad(const reference_tensor *t) {
+    for (int64_t i = 0; i < t->size; i++)
+        if (isfinite(t->grad[i])) return true;
+    return t->size == 0;
+}
+
 static void update(reference_tensor *t) {
     const o8_options *o = t->options;
+    if (!has_finite_grad(t)) return;
     schedule s = schedule_at(o, (double)++t->step);
     double decoupled = o->decoupled_weight_decay ? o->weight_decay : 0;
     double coupled = o->weight_decay - decoupled;
@@ -146,6 +161,7 @@ static void update(reference_tensor *t) {
         bool usable = g * g <= t->largest_square;
         t->grad[i] = usable ? g : NAN;
         t->direction[i] = usable ? direction(t, &s, i, g) + decoupled * t->weight[i] : 0;
+        if (!usable) keep_corrected_squares(t, i);
     }
     double lr = o->lr;
     if (o->rule == O8_LAMB) lr *= lamb_trust(t);
