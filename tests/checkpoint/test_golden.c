@@ -1,5 +1,5 @@
 /* A stored checkpoint of each format version still loads, and decodes to the values recorded beside
- * it. With O8_TEST_WRITE_GOLDEN=FOLDER the pair is first made there, from a fresh run. */
+ * it. With O8_TEST_WRITE_GOLDEN=FOLDER the latest pair is first made there, from a fresh run. */
 #include "common.h"
 
 #include <inttypes.h>
@@ -105,9 +105,13 @@ static void make_golden(const char *file, const char *values) {
     REQUIRE_EQUAL(json_dump_file(describe(r), values, JSON_INDENT(1)), 0);
 }
 
-START_TEST(version_1_loads) {
-    const char *fresh = getenv("O8_TEST_WRITE_GOLDEN"), *folder = fresh ? fresh : GOLDEN_FOLDER;
-    const char *file = path_in(folder, "v1.safetensors"), *values = path_in(folder, "v1.json");
+static const char *const versions[][2] = {{"v1.safetensors", "v1.json"},
+                                          {"v2.safetensors", "v2.json"}};
+
+START_TEST(each_version_loads) {
+    const char *fresh = _i == COUNT(versions) - 1 ? getenv("O8_TEST_WRITE_GOLDEN") : NULL;
+    const char *folder = fresh ? fresh : GOLDEN_FOLDER;
+    const char *file = path_in(folder, versions[_i][0]), *values = path_in(folder, versions[_i][1]);
     if (fresh) make_golden(file, values);
     rig *r = golden_rig(false);
     load(r, file, false);
@@ -124,9 +128,9 @@ START_TEST(version_1_loads) {
     REQUIRE_OK(o8_checkpoint_open(&checkpoint, file));
     REQUIRE_OK(o8_checkpoint_summarize(checkpoint, &summary));
     o8_checkpoint_close(checkpoint);
-    REQUIRE_EQUAL(summary.format_version, 1);
+    REQUIRE_EQUAL(summary.format_version, _i + 1);
     rig_run(r, 1, 1);
 }
 END_TEST
 
-SUITE(golden) { add_test(suite, version_1_loads, 1, QUICK); }
+SUITE(golden) { add_test(suite, each_version_loads, COUNT(versions), QUICK); }

@@ -27,9 +27,7 @@ static rig *every_format(o8_device device, int index, bool as_saved, bool revers
         if (k > 4) options.codec = O8_CODEC_DYNAMIC;
         if (dtype_bytes(dtype) == 2) options.rounding = (index + k) % (O8_ROUND_MASTER + 1);
         if (!as_saved && options.rounding != O8_ROUND_MASTER) options = plain_adamw();
-        o8_tensor tensor = k == 2 ? shaped(dtype, 30, 10) : shaped(dtype, 2, 300);
-        if (as_saved) tensor.id = (uint64_t)k + 1;
-        add_named(r, names[k], options, tensor);
+        add_named(r, names[k], options, k == 2 ? shaped(dtype, 30, 10) : shaped(dtype, 2, 300));
     }
     return r;
 }

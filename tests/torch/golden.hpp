@@ -28,7 +28,7 @@ inline void take_golden_step(theirs::Optimizer &optimizer, const Tensors &weight
     optimizer.step();
 }
 
-template <o8_rule Rule> ours::Optimizer<Rule> golden_run() {
+template <o8_rule Rule> ours::Optimizer<Rule> golden_run(bool at_32_bits = false) {
     const Tensors weights = golden_weights();
     const auto config =
         optim8::Config().seed(UINT64_MAX).dynamic_loss_scale(true).loss_scale(2).growth_interval(3);
@@ -37,21 +37,23 @@ template <o8_rule Rule> ours::Optimizer<Rule> golden_run() {
     run.options(1).state_bits(8).codec(O8_CODEC_DYNAMIC).maximize(true);
     run.options(2).percentile_clipping(50);
     run.options(4).rounding(O8_ROUND_RESIDUAL16);
+    for (size_t g = 0; at_32_bits && g < 2; g++) run.options(g).state_bits(32);
     for (int step = 0; step < 4; step++) take_golden_step(run, weights, step);
     if constexpr (Rule == O8_LARS) run.options(2).momentum(0); // leaves an idle buffer
     take_golden_step(run, weights, 4);
     return run;
 }
 
-// Not bit for bit, since a later release may round otherwise.
-inline void assert_alike(const ours::ParamState &loaded, const ours::ParamState &run) {
+// A later release may round otherwise, so the moments are held against those of a 32-bit run.
+inline void assert_alike(const ours::ParamState &loaded, const ours::ParamState &run,
+                         const ours::ParamState &exact) {
     ck_assert_int_eq(loaded.step(), run.step());
     ck_assert_int_eq(loaded.bits(), run.bits());
     ck_assert_uint_eq(loaded.bytes(), run.bytes());
     const ours::Moments moments = loaded.moments();
-    for (const auto &[name, expected] : run.moments())
-        ck_assert_double_lt(distance({moments.at(name)}, {expected}),
-                            0.03 * expected.abs().max().item<double>());
+    for (const auto &[name, expected] : exact.moments())
+        ck_assert_double_lt((moments.at(name) - expected).norm().item<double>(),
+                            0.03 * expected.norm().item<double>());
     if (run.history.defined()) ck_assert(loaded.history.equal(run.history));
     if (run.residual.defined())
         ck_assert_double_le(
@@ -63,6 +65,7 @@ template <o8_rule Rule> void load_golden(const std::string &version) {
     const std::string file =
         c10::str(fresh ? fresh : GOLDEN_FOLDER, "/", version, "-", o8_rule_name(Rule), ".pt");
     ours::Optimizer<Rule> run = golden_run<Rule>();
+    const ours::Optimizer<Rule> exact = golden_run<Rule>(true);
     if (fresh) torch::save(run, file);
 
     const Tensors weights = golden_weights();
@@ -79,7 +82,8 @@ template <o8_rule Rule> void load_golden(const std::string &version) {
                           "%s differs", name);
         });
         assert_alike(*loaded.state_of(loaded.param_groups()[g].params()[0]),
-                     *run.state_of(run.param_groups()[g].params()[0]));
+                     *run.state_of(run.param_groups()[g].params()[0]),
+                     *exact.state_of(exact.param_groups()[g].params()[0]));
     }
     ck_assert_ptr_null(loaded.state_of(weights[1]));
     take_golden_step(loaded, weights, 5);
@@ -93,8 +97,12 @@ START_TEST(version_1_loads) {
 }
 END_TEST
 
+START_TEST(version_2_loads) { load_golden<O8_LION>("v2"); }
+END_TEST
+
 inline TCase *golden_tests() {
     TCase *tests = tcase_create("golden");
     tcase_add_test(tests, version_1_loads);
+    tcase_add_test(tests, version_2_loads);
     return tests;
 }
