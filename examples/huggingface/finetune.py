@@ -41,8 +41,12 @@ def read_examples(args: argparse.Namespace) -> tuple[Examples, Examples]:
     """Those to train on, and a few from the end of the text that are held out."""
     try:
         files = [args.text] if args.text else sorted(DOCS.glob("*.md"))
-        text = "\n".join(file.read_text(encoding="utf-8") for file in files)
-    except (OSError, UnicodeDecodeError) as error:
+        text = "\n".join(file.read_text(encoding="utf-8-sig") for file in files)
+        if "\0" in text:
+            raise UnicodeError("it has zero bytes")
+    except UnicodeError as error:
+        raise SystemExit(f"cannot read the text as UTF-8 (convert any UTF-16): {error}") from None
+    except OSError as error:
         raise SystemExit(f"cannot read the text: {error}") from None
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
     tokens = torch.tensor(tokenizer(text, verbose=False)["input_ids"])

@@ -9,14 +9,20 @@
 typedef struct o8_slot {
     PyObject *key;    /* in the state; NULL for a weight or a gradient */
     PyObject *unwrap; /* the attribute that holds this rank's part, or NULL */
-    /* Where the Python object and PyTorch's two structs behind it were when the parameter was
+    bool is_wrapper;  /* it has no memory, and is stepped through a copy */
+    /* As they were when the parameter was bound, and found to have its memory. */
+    const void *address;
+    PyObject *storage_ref; /* a weak reference */
+    ssize_t storage_bytes;
+    /* Where the Python objects and PyTorch's structs behind them were when the parameter was
      * bound. They may dangle by now, and are only prefetched. */
-    const char *object, *impl, *storage;
+    const char *object, *impl, *storage_object, *storage;
 } o8_slot;
 
 typedef struct o8_footprint {
     const dl_exchange_api *dlpack;
-    PyObject *storage_offset; /* that method's name */
+    PyObject *untyped_storage, *nbytes, *storage_offset; /* those methods' names */
+    const PyObject *none;
     const o8_slot *slots;
     size_t slot_count;
     int64_t *words; /* receives all that must stay the same */
@@ -33,6 +39,8 @@ enum { SLOTS_AHEAD = 6, STATES_AHEAD = 4, LINE = 64, IMPL_LINES = 4, STORAGE_LIN
 
 static void prefetch(const o8_slot *slot) {
     __builtin_prefetch(slot->object);
+    __builtin_prefetch(slot->storage_ref);
+    __builtin_prefetch(slot->storage_object);
     for (int i = 0; i < IMPL_LINES; i++) __builtin_prefetch(slot->impl + i * LINE);
     for (int i = 0; i < STORAGE_LINES; i++) __builtin_prefetch(slot->storage + i * LINE);
 }
@@ -51,31 +59,57 @@ static bool put_layout(reader *r, const dl_tensor *view) {
     return fits;
 }
 
-static bool is_empty(const dl_tensor *view) {
-    for (int dim = 0; dim < view->ndim; dim++)
-        if (!view->shape[dim]) return true;
-    return false;
+/* In elements, from the first to the last. */
+static int64_t extent_of(const dl_tensor *view) {
+    int64_t extent = 1;
+    for (int dim = 0; dim < view->ndim; dim++) {
+        if (!view->shape[dim]) return 0;
+        extent += (view->shape[dim] - 1) * view->strides[dim];
+    }
+    return extent;
 }
 
-/* Once its storage is freed, a tensor's address is its bare offset, which is under 1 TB. */
-static bool has_memory(const reader *r, PyObject *tensor, const dl_tensor *view) {
-    uintptr_t address = (uintptr_t)view->data, itemsize = view->bits / 8;
-    if (address >> 40 || is_empty(view)) return true;
-    PyObject *number = PyObject_CallMethodObjArgs(tensor, r->footprint->storage_offset, NULL);
-    if (!number) return false;
-    ssize_t offset = PyLong_AsSsize_t(number);
+/* What the method returns, or -1 with an exception set. */
+static ssize_t size_from(PyObject *object, PyObject *method) {
+    PyObject *number = object ? PyObject_CallMethodObjArgs(object, method, NULL) : NULL;
+    ssize_t size = number ? PyLong_AsSsize_t(number) : -1;
     Py_DecRef(number);
-    return offset >= 0 && address != (uintptr_t)offset * itemsize;
+    return size;
 }
 
-/* With `follower`, the address may change: it goes there, in place of the last one that was found
- * good. Otherwise it is one of the words. */
-static bool read_part(reader *r, PyObject *tensor, void **follower) {
+/* A storage can be freed or shrunk under its tensors. Without memory, a tensor's address is its
+ * bare offset. */
+static bool has_memory(const o8_footprint *footprint, PyObject *tensor, const dl_tensor *view) {
+    int64_t extent = extent_of(view);
+    if (!extent) return true;
+    int64_t itemsize = view->bits / 8;
+    int64_t offset = size_from(tensor, footprint->storage_offset);
+    if (offset < 0 || (intptr_t)view->data == offset * itemsize) return false;
+    PyObject *storage = PyObject_CallMethodObjArgs(tensor, footprint->untyped_storage, NULL);
+    int64_t bytes = size_from(storage, footprint->nbytes);
+    Py_DecRef(storage);
+    return (offset + extent) * itemsize <= bytes;
+}
+
+/* Much quicker than has_memory(). */
+static bool is_as_bound(const o8_footprint *footprint, const o8_slot *slot, const void *address) {
+    if (address != slot->address) return false;
+    PyObject *storage = PyObject_CallObject(slot->storage_ref, NULL);
+    bool is_same =
+        storage && storage != footprint->none && PyObject_Size(storage) == slot->storage_bytes;
+    Py_DecRef(storage);
+    return is_same;
+}
+
+/* With `follower`, the address may change, and goes there. Otherwise it is one of the words. */
+static bool read_part(reader *r, const o8_slot *slot, PyObject *tensor, void **follower) {
     dl_tensor view;
     if (r->footprint->dlpack->view(tensor, &view) || !put_layout(r, &view)) return false;
+    if (slot->is_wrapper) return true;
     char *address = view.byte_offset ? (char *)view.data + view.byte_offset : view.data;
+    if (!is_as_bound(r->footprint, slot, address) && !has_memory(r->footprint, tensor, &view))
+        return false;
     if (!follower) return put(r, (intptr_t)address);
-    if (!(address && address == *follower) && !has_memory(r, tensor, &view)) return false;
     *follower = address;
     return true;
 }
@@ -84,9 +118,9 @@ static bool read_tensor(reader *r, PyObject *tensor, void **follower) {
     if (!tensor) return false; /* its lookup failed */
     const o8_slot *slot = r->slot++;
     if (r->slots_end - slot > SLOTS_AHEAD) prefetch(slot + SLOTS_AHEAD);
-    if (!slot->unwrap) return read_part(r, tensor, follower);
+    if (!slot->unwrap) return read_part(r, slot, tensor, follower);
     PyObject *part = PyObject_GetAttr(tensor, slot->unwrap);
-    bool is_read = part && read_part(r, part, follower);
+    bool is_read = part && read_part(r, slot, part, follower);
     Py_DecRef(part);
     return is_read;
 }
@@ -103,7 +137,7 @@ static bool read_state(reader *r, PyObject *state) {
 }
 
 /* The three lists and `tensors` have an entry for each parameter. Fills the words, and points the
- * tensors at the weights and gradients. False if one of those has no memory, if the words are too
+ * tensors at the weights and gradients. False if a tensor lacks memory, if the words are too
  * many or too few, or if a Python exception was set. */
 O8_API bool o8_python_read_footprint(const o8_footprint *footprint, PyObject *weights,
                                      PyObject *grads, PyObject *states, o8_tensor *tensors) {

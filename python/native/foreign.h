@@ -11,6 +11,7 @@ PyObject *PyList_GetItem(PyObject *list, ssize_t index);
 PyObject *PyObject_GetItem(PyObject *object, PyObject *key);
 PyObject *PyObject_GetAttr(PyObject *object, PyObject *name);
 PyObject *PyObject_CallMethodObjArgs(PyObject *object, PyObject *name, ...);
+PyObject *PyObject_CallObject(PyObject *callable, PyObject *arguments);
 ssize_t PyObject_Size(PyObject *object);
 ssize_t PyLong_AsSsize_t(PyObject *number);
 void Py_DecRef(PyObject *object);

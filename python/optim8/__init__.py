@@ -1,6 +1,7 @@
 """PyTorch optimizers with 8-bit state, under the names that bitsandbytes users know."""
 
 from . import _library
+from ._alarms import NonFiniteGradientWarning
 from ._backward import step_in_backward
 from ._optimizer import Optimizer
 from ._options import Options
@@ -36,7 +37,6 @@ from ._rules import (
     StableAdamW8bit,
     StableAdamW32bit,
 )
-from ._runner import NonFiniteGradientWarning
 
 __version__: str = _library.c.o8_version().decode()
 

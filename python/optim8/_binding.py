@@ -3,18 +3,15 @@
 import torch
 
 from . import _library as lib
+from ._atomic import replace_contents
+from ._entries import ParamState
 from ._footprint import Footprint
-from ._geometry import Geometry, as_dtensor, local
+from ._geometry import Geometry, as_dtensor, check_memory, local
 from ._options import GroupOptions
-from ._state import Layout, ParamState, conformed
+from ._state import Layout, conformed
 
 
-def _has_memory(tensor: torch.Tensor) -> bool:
-    """The address of a freed tensor, or of a subclass that wraps others, is its bare offset."""
-    return tensor.data_ptr() != tensor.storage_offset() * tensor.itemsize
-
-
-def _check_grad(geometry: Geometry, grad: torch.Tensor) -> None:
+def check_grad(geometry: Geometry, grad: torch.Tensor) -> None:
     name, weight, part = geometry.name, geometry.weight, local(grad)
     if not isinstance(part, torch.Tensor):
         raise TypeError(f"{name} has a main_grad of type {type(part).__name__}, not a tensor")
@@ -32,12 +29,12 @@ def _check_grad(geometry: Geometry, grad: torch.Tensor) -> None:
             f"{name} is {tuple(weight.shape)} on {weight.device}, "
             f"and its gradient is {tuple(part.shape)} on {part.device}"
         )
-    if part.numel() and not all(map(_has_memory, (part, weight))):
-        raise ValueError(f"{name} or its gradient has no memory of its own")
+    check_memory(weight, name)
+    check_memory(part, f"{name} has a gradient that")
 
 
 def _attach(state: ParamState, layout: Layout, rule: str) -> None:
-    attached = conformed(dict(state), layout, rule)
+    attached = conformed(state, layout, rule)
     geometry = layout.geometry
     if (
         geometry.weight.is_cuda
@@ -48,8 +45,7 @@ def _attach(state: ParamState, layout: Layout, rule: str) -> None:
             f"{geometry.name} needs its state set up, and a graph would repeat that in each "
             "replay: take a step before capturing"
         )
-    state.clear()
-    state.update(attached)
+    replace_contents(state, attached)
 
 
 class Binding:
@@ -63,7 +59,7 @@ class Binding:
         group: GroupOptions,
         position: int,
     ) -> None:
-        _check_grad(geometry, grad)
+        check_grad(geometry, grad)
         param, weight, part = geometry.param, geometry.weight, local(grad)
         layout = Layout(geometry, group.options)
         _attach(state, layout, group.rule)
@@ -74,18 +70,21 @@ class Binding:
         spread = as_dtensor(param)
         self.mesh = spread.device_mesh if spread is not None else None
         self.placements = spread.placements if spread is not None else ()
-        self.needs_copies = not (geometry.is_in_order(weight) and geometry.is_in_order(part))
+        self.name = geometry.name
+        self.is_weight_copied = not geometry.is_in_order(weight)
+        self.needs_copies = self.is_weight_copied or not geometry.is_in_order(part)
         # The imaginary part of a conjugate is a negative view, which a footprint does not show. It
         # has gaps unless it is a single number, and autograd then hands it over as it is.
         self.may_turn_negative = part.numel() == 1 and not self.needs_copies
 
         self.tensor = layout.tensor
-        self.tensor.id = position + 1
         self.tensor.grad_dtype = lib.DTYPES[part.dtype]
         self.is_sharded = self.mesh is not None and self.tensor.global_rows > 0
         self._param = layout.param()  # keeps alive what the records point at
         self.tensor_record, self.param_record = bytes(self.tensor), bytes(self._param)
-        self.footprint = Footprint.of_one(param, grad, state, tuple(layout.buffers))
+        self.footprint = Footprint.of_one(
+            param, grad, state, (*layout.buffers, *layout.header_keys)
+        )
 
     def holds(self, param: torch.Tensor, grad: torch.Tensor, state: ParamState) -> bool:
         return self.footprint.match([param], [grad], [state], lib.Tensor())

@@ -7,9 +7,10 @@ import warnings
 import torch
 
 from . import _library as lib
+from ._entries import ParamState
 from ._geometry import Geometry, as_dtensor
-from ._options import Group
-from ._state import Moments, ParamState
+from ._options import Group, keys_of
+from ._state import Moments
 
 _WRAPPED = "__bnb_optimizer_quant_state__"  # holds all but the step, from release 0.49.2
 _BLOCK_SIZES = (lib.BLOCK_SIZE, 2048)  # from release 0.44, and before it
@@ -81,7 +82,7 @@ def import_group(saved: Group, rule: str) -> Group:
 def export_group(group: Group, rule: str) -> Group:
     lacking = [*_LACKING, *(["momentum"] if rule == "rmsprop" else [])]
     for key in lacking:
-        if group.get(key):
+        if key in keys_of(rule) and group.get(key):
             raise ValueError(f"bitsandbytes has no {key} for {rule}")
     if group["weight_decay"] and group["decoupled_weight_decay"] == (rule in _COUPLED):
         raise ValueError(
@@ -132,6 +133,19 @@ def _by_index(stored: torch.Tensor, name: str) -> torch.Tensor:
     return stored
 
 
+def _stacked_scales(absmax: torch.Tensor, saved: ParamState, size: int) -> list[torch.Tensor]:
+    """Those of AdEMAMix's two averages. On the CPU the slow one's follow the fast one's. The GPU
+    kernel starts them at size // 256, which is one sooner if the last block is short, and never
+    writes the last word. That is zero on the CPU too if the last block has had no gradient, so the
+    second moment's empty blocks decide."""
+    fast, slow = absmax.tensor_split(2)
+    squares = torch.as_tensor(saved.get("absmax2", ())).to(absmax.device).flatten()
+    if size % lib.BLOCK_SIZE == 0 or not len(fast) == len(slow) == len(squares) or absmax[-1]:
+        return [fast, slow]
+    sooner = absmax[len(fast) - 1 : -1]
+    return [fast, min(slow, sooner, key=lambda each: int(((each == 0) != (squares == 0)).sum()))]
+
+
 def _import_arrays(
     saved: ParamState, number: int, names: tuple[str, ...], geometry: Geometry
 ) -> Moments:
@@ -150,7 +164,9 @@ def _import_arrays(
         absmax = saved[f"max{number}"].expand(math.ceil(stored.numel() / lib.BLOCK_SIZE))
     else:
         absmax = _entry(saved, f"absmax{number}", name)
-    pairs = zip(names, arrays, absmax.flatten().tensor_split(len(names)), strict=True)
+    absmax = absmax.flatten()
+    parts = _stacked_scales(absmax, saved, geometry.param.numel()) if len(names) > 1 else [absmax]
+    pairs = zip(names, arrays, parts, strict=True)
     return {array: _decode(codes, qmap, scales, name) for array, codes, scales in pairs}
 
 
@@ -236,6 +252,8 @@ def export_state(
             f"{geometry.name} is a DTensor, and bitsandbytes state is only for whole tensors: "
             "load a full state dict into an unsharded optimizer, and export that"
         )
+    if rule == "ademamix" and geometry.param.numel() % lib.BLOCK_SIZE:
+        as_codes = False  # its CPU and GPU kernels would look for the scales in different places
     state: ParamState = {"step": step}
     for number, names in enumerate(_ARRAYS[rule], 1):
         arrays = [

@@ -4,15 +4,16 @@ Looking at it in Python would cost more than stepping a small tensor, so native/
 """
 
 import ctypes
+import weakref
 from itertools import repeat
 
 import torch
 
 from . import _library as lib
 from . import _native
-from ._geometry import local
+from ._entries import ParamState
+from ._geometry import is_wrapper, local
 from ._native import Slot
-from ._state import HEADER, ParamState
 
 Tensors = list[torch.Tensor]
 
@@ -28,14 +29,17 @@ class Footprint:
     """Of some parameters: each tensor's dtype, device, shape and strides, the state's addresses and
     number of entries, and the placements of gradients that are DTensors."""
 
-    def __init__(self, slots: bytes, known: bytes, keys: object, placements: list[object]) -> None:
+    def __init__(self, slots: bytes, known: bytes, owner: object, placements: list[object]) -> None:
         self._slots, self._known, self._found = bytearray(slots), known, bytearray(len(known))
-        self._keys = keys  # which the slots point at
+        self._owner = owner  # of the Python objects that the slots point at
         self._placements = placements
         self._any_spread = any(placements)
         self._record = _native.Footprint(
             dlpack=_native.DLPACK,
+            untyped_storage="untyped_storage",
+            nbytes="nbytes",
             storage_offset="storage_offset",
+            none=None,
             slots=_address_of(self._slots),
             slot_count=len(slots) // ctypes.sizeof(Slot),
             words=_address_of(self._found),
@@ -44,19 +48,22 @@ class Footprint:
 
     @staticmethod
     def of_one(
-        weight: torch.Tensor, grad: torch.Tensor, state: ParamState, array_keys: tuple[str, ...]
+        weight: torch.Tensor, grad: torch.Tensor, state: ParamState, keys: tuple[str, ...]
     ) -> "Footprint":
-        keys = (*array_keys, *HEADER)
         tensors = [weight, grad, *map(state.__getitem__, keys)]
         slots = (Slot * len(tensors))(Slot(), Slot(), *map(Slot, keys))
         for slot, tensor in zip(slots, tensors, strict=True):
             if (part := local(tensor)) is not tensor:
                 slot.unwrap = _LOCAL_PART
+            slot.is_wrapper = is_wrapper(part)
             slot.object, slot.impl = id(part), part._cdata
-            slot.storage = part.untyped_storage()._cdata
+            storage = part.untyped_storage()
+            slot.address, slot.storage_ref = part.data_ptr(), weakref.ref(storage)
+            slot.storage_bytes = storage.nbytes()
+            slot.storage_object, slot.storage = id(storage), storage._cdata
         layouts = sum(2 + 2 * local(each).dim() for each in tensors)
         blank = bytes(_WORD * (layouts + 1 + len(keys)))  # with the state's size and addresses
-        footprint = Footprint(bytes(slots), blank, keys, [getattr(grad, "placements", None)])
+        footprint = Footprint(bytes(slots), blank, slots, [getattr(grad, "placements", None)])
         _native.read_footprint(footprint._record, [weight], [grad], [state], lib.Tensor())
         footprint._known = bytes(footprint._found)
         return footprint
@@ -66,7 +73,7 @@ class Footprint:
         return Footprint(
             b"".join([part._slots for part in parts]),
             b"".join([part._known for part in parts]),
-            [part._keys for part in parts],
+            [part._owner for part in parts],
             [part._placements[0] for part in parts],
         )
 
@@ -78,7 +85,7 @@ class Footprint:
         tensors: "lib.Tensor | ctypes.Array[lib.Tensor]",
     ) -> bool:
         """Points `tensors` at the weights and gradients, which may move from step to step. False if
-        anything else has changed."""
+        anything else has changed, or a storage has shrunk."""
         if self._any_spread:
             placements = map(getattr, grads, repeat("placements"), repeat(None))
             if list(placements) != self._placements:

@@ -25,6 +25,35 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    """A subclass that holds other tensors. Only its operators know what its values are."""
+    has_operators = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return has_operators and not _has_address(tensor)
+
+
+def _has_address(tensor: torch.Tensor) -> bool:
+    """Without memory, a tensor's address is its bare offset."""
+    return tensor.data_ptr() != tensor.storage_offset() * tensor.itemsize
+
+
+def extent_of(tensor: torch.Tensor) -> int:
+    """In elements of its storage, from its first to its last."""
+    dims = zip(tensor.shape, tensor.stride(), strict=True)
+    return 1 + sum((size - 1) * stride for size, stride in dims)
+
+
+def check_memory(tensor: torch.Tensor, name: str) -> None:
+    """A storage can be freed or shrunk under its tensors."""
+    if not tensor.numel() or is_wrapper(tensor):
+        return
+    if not _has_address(tensor):
+        raise ValueError(f"{name} has no memory of its own")
+    needed = (tensor.storage_offset() + extent_of(tensor)) * tensor.itemsize
+    present = tensor.untyped_storage().nbytes()
+    if present < needed:
+        raise ValueError(f"{name} needs {needed} bytes, and its storage has shrunk to {present}")
+
+
 def spread_like(model: torch.Tensor, part: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
     """`part` as this rank's share of a tensor that is placed like `model`."""
     like = as_dtensor(model)
@@ -122,7 +151,9 @@ class Geometry:
 
     def is_in_order(self, tensor: torch.Tensor) -> bool:
         """And aligned, which a weight that is mapped from a safetensors file may not be. And not a
-        negative view, whose memory holds the opposite of its values."""
+        negative view, whose memory holds the opposite of its values, nor a wrapper."""
+        if is_wrapper(tensor):
+            return False
         is_aligned = tensor.data_ptr() % tensor.itemsize == 0
         return is_aligned and not tensor.is_neg() and tensor.permute(self.order).is_contiguous()
 
@@ -142,7 +173,9 @@ class Geometry:
             and self.is_in_order(tensor)
         ):
             return tensor
-        return self.zeros(dtype).copy_(tensor)
+        dense = self.zeros(dtype)
+        dense.copy_(tensor)  # a wrapper may wrap what this returns
+        return dense
 
     def unsharded(self) -> "Geometry":
         """Of a stand-in for the whole parameter, whose memory is never touched."""

@@ -201,6 +201,8 @@ c.o8_step.argtypes = (
     POINTER(Workspace),
     c_void_p,
 )
+c.o8_state_check.argtypes = (Device, POINTER(Param), c_void_p)
+c.o8_step_state_check.argtypes = (POINTER(StepState),)
 c.o8_state_to_f32.argtypes = (Device, POINTER(Param), Arrays, c_void_p)
 c.o8_state_from_f32.argtypes = (Device, POINTER(Param), Arrays, c_int64, c_void_p)
 c.o8_optimizer_create.argtypes = (POINTER(c_void_p), POINTER(Options), POINTER(Config))

@@ -1,7 +1,7 @@
 """The package's own C, which is linked into its library. The structs mirror native/footprint.c."""
 
 import ctypes
-from ctypes import POINTER, PYFUNCTYPE, c_bool, c_char_p, c_size_t, c_void_p, py_object
+from ctypes import POINTER, PYFUNCTYPE, c_bool, c_char_p, c_size_t, c_ssize_t, c_void_p, py_object
 
 import torch
 
@@ -12,8 +12,13 @@ class Slot(ctypes.Structure):
     _fields_ = (
         ("key", py_object),
         ("unwrap", py_object),
+        ("is_wrapper", c_bool),
+        ("address", c_void_p),
+        ("storage_ref", py_object),
+        ("storage_bytes", c_ssize_t),
         ("object", c_void_p),
         ("impl", c_void_p),
+        ("storage_object", c_void_p),
         ("storage", c_void_p),
     )
 
@@ -21,7 +26,10 @@ class Slot(ctypes.Structure):
 class Footprint(ctypes.Structure):
     _fields_ = (
         ("dlpack", c_void_p),
+        ("untyped_storage", py_object),
+        ("nbytes", py_object),
         ("storage_offset", py_object),
+        ("none", py_object),
         ("slots", c_void_p),
         ("slot_count", c_size_t),
         ("words", c_void_p),

@@ -2,10 +2,11 @@
 
 import ctypes
 import functools
+import numbers
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from itertools import compress, count
-from operator import itemgetter, ne
+from operator import is_, itemgetter, ne
 from typing import Any, Literal, TypedDict
 
 import torch
@@ -95,7 +96,15 @@ _FIELDS = {key: key for key in _SAME_NAME} | {
     "t_alpha": "alpha_warmup",
     "t_beta3": "beta3_warmup",
 }
-_WATCHED_KEYS = (*_FIELDS, "betas", "optim_bits", "codec", "rounding", *STEP_KEYS, *_UNSUPPORTED)
+_FIELD_TYPES = {name: kind for name, kind, *_ in (*lib.Options._fields_, *lib.Config._fields_)}
+
+# Keywords of bitsandbytes that are refused in the groups of only some rules.
+_REFUSED_IN = {
+    "args": (),
+    "adam_w_mode": ("lamb",),
+    "bias_correction": ("lamb",),
+    "max_unorm": ("lamb", "lars"),
+}
 
 _step_values_of = itemgetter(*STEP_KEYS)
 _getter_of = functools.cache(itemgetter)  # groups share one, which stays in the processor's cache
@@ -103,8 +112,30 @@ _getter_of = functools.cache(itemgetter)  # groups share one, which stays in the
 
 def refuse_unsupported(keywords: Mapping[str, Any]) -> None:
     for key, (supported, reason) in _UNSUPPORTED.items():
-        if keywords.get(key, supported) != supported:
+        if (keywords.get(key, supported) or None) != (supported or None):
             raise ValueError(f"{key}={keywords[key]!r} is not supported: {reason}")
+
+
+def _has_field(rule: str, field: str) -> bool:
+    options = lib.default_options(rule)
+    setattr(options, field, 1)
+    try:
+        lib.describe_state(lib.Tensor(ctypes.sizeof(lib.Tensor)), options)
+    except ValueError as error:
+        return "has no such option" not in str(error)
+    return True
+
+
+@functools.cache
+def keys_of(rule: str) -> tuple[str, ...]:
+    """The keys that the rule reads in a group, but for lr. All others are the user's own."""
+    fields = _FIELDS | {"betas": "beta1"}
+    return (
+        *(key for key in fields if _has_field(rule, fields[key])),
+        *(("amsgrad",) if rule == "lamb" else ()),  # its constructor takes it, to refuse it
+        *("optim_bits", "codec", "rounding", *STEP_KEYS),
+        *(key for key in _UNSUPPORTED if rule in _REFUSED_IN.get(key, lib.RULES)),
+    )
 
 
 def _incomplete(missing: Collection[str]) -> ValueError:
@@ -133,8 +164,12 @@ def _assign(struct: ctypes.Structure, field: str, key: str, value: object) -> No
         value = value.item()
     if value is None and key in ("t_alpha", "t_beta3", "max_grad_norm", "loss_scale"):
         value = 0
-    if isinstance(value, float) and value.is_integer():  # counts are often written as 1e4
-        value = int(value)
+    if value is None and _FIELD_TYPES[field] is ctypes.c_bool:  # an unset flag of a config
+        value = False
+    if isinstance(value, numbers.Number) and not isinstance(value, numbers.Integral | complex):
+        value = float(value)  # type: ignore[arg-type]
+        if value.is_integer():  # counts are often written as 1e4
+            value = int(value)
     try:
         setattr(struct, field, value)
     except TypeError:
@@ -186,11 +221,31 @@ def _snapshot(value: object) -> object:
     """Tensors and lists can change in place."""
     if isinstance(value, torch.Tensor):
         return value.detach().clone()
-    if isinstance(value, list):
-        return list(map(_snapshot, value))
     if isinstance(value, tuple):
         return tuple(map(_snapshot, value))
+    if isinstance(value, Sequence) and not isinstance(value, str):
+        return list(map(_snapshot, value))
     return value
+
+
+def simplify(rule: str, group: Group) -> None:
+    """Config libraries and NumPy have their own lists and numbers, which `weights_only` would not
+    load, and arrays have no truth value to compare by."""
+
+    def simple(value: object) -> object:
+        if isinstance(value, torch.Tensor):
+            return tuple(value) if value.dim() and id(value) == id(group.get("betas")) else value
+        if hasattr(value, "tolist"):
+            value = value.tolist()
+            if isinstance(value, list) and len(value) == 1:
+                (value,) = value
+        if isinstance(value, Sequence) and not isinstance(value, str):
+            parts = list(map(simple, value))
+            is_simple = type(value) in (list, tuple) and all(map(is_, parts, value))
+            return value if is_simple else tuple(parts)
+        return float(value) if isinstance(value, float) else value
+
+    group.update({key: simple(group[key]) for key in ("lr", *keys_of(rule)) if key in group})
 
 
 def _state_key(options: lib.Options) -> tuple[object, ...]:
@@ -214,21 +269,26 @@ class GroupOptions:
     def __init__(self, rule: str, group: Group) -> None:
         if missing := SHARED_KEYS - group.keys():
             raise _incomplete(missing)
+        simplify(rule, group)
         self.rule = rule
         self.options = lib.default_options(rule)
         self.config = lib.default_config()
-        self._keys = tuple(key for key in _WATCHED_KEYS if key in group)
+        self._keys = tuple(key for key in keys_of(rule) if key in group)
         for key in self._keys:
             _apply(self.options, self.config, group, key)
         self.step_values = _step_values_of(group)
         self._key_count = len(group)
         self._values_of = _getter_of(*self._keys)
-        self._seen = tuple(map(_snapshot, self._values_of(group)))
+        self.values = tuple(map(_snapshot, self._values_of(group)))
         self._lr_tensor: torch.Tensor | None = None
+        # Some schedules end under 0, and torch.optim steps with that. The library takes no such
+        # rate, so it steps a copy with the opposite one, and the step is mirrored.
+        self.is_uphill = False
 
     def validate(self, lr: object) -> None:
         """Has the library check now what it would otherwise refuse in the first step."""
         _assign(self.options, "lr", "lr", lr)
+        self.options.lr = abs(self.options.lr)
         try:
             lib.describe_state(lib.Tensor(ctypes.sizeof(lib.Tensor)), self.options)
             step_state = ctypes.byref(lib.StepState())
@@ -244,20 +304,23 @@ class GroupOptions:
             raise _incomplete(self._keys - group.keys()) from None
         if len(group) != self._key_count:
             return GroupOptions(self.rule, group)
-        if values == self._seen:
-            return self
+        try:
+            if values == self.values:
+                return self
+        except (ValueError, RuntimeError):  # an array was put in
+            return GroupOptions(self.rule, group)
 
         # Schedulers change a value or two in every step, so only those are looked at.
-        seen, state_key = list(self._seen), _state_key(self.options)
+        seen, state_key = list(self.values), _state_key(self.options)
         options = lib.Options.from_buffer_copy(self.options)
         config = lib.Config.from_buffer_copy(self.config)
-        for index in compress(count(), map(ne, values, self._seen)):
+        for index in compress(count(), map(ne, values, self.values)):
             _apply(options, config, group, self._keys[index])
             seen[index] = _snapshot(values[index])
         if _state_key(options) != state_key:
             return GroupOptions(self.rule, group)
         ctypes.pointer(self.options)[0] = options
-        self.config, self.step_values, self._seen = config, _step_values_of(group), tuple(seen)
+        self.config, self.step_values, self.values = config, _step_values_of(group), tuple(seen)
         return self
 
     def set_lr(self, lr: float | torch.Tensor, device: torch.device) -> None:
@@ -271,3 +334,6 @@ class GroupOptions:
             options.lr, options.lr_pointer = 0, self._lr_tensor.data_ptr()
         else:
             _assign(options, "lr", "lr", lr)
+        self.is_uphill = options.lr < 0
+        if self.is_uphill:
+            options.lr = -options.lr

@@ -1,18 +1,14 @@
 """Steps the tensors of one device."""
 
 import ctypes
-import warnings
 
 import torch
 
 from . import _library as lib
+from ._alarms import Alarms
 from ._batch import Batch
 from ._binding import Binding
 from ._mesh import MeshSums
-
-
-class NonFiniteGradientWarning(RuntimeWarning):
-    """Some weights were left out of a step, because their gradients were NaN, infinite or huge."""
 
 
 class Runner:
@@ -32,21 +28,24 @@ class Runner:
         self._device_scratch: dict[int | None, list[torch.Tensor]] = {}
         self._mesh_sums: MeshSums | None = None
 
-        self._warned_of = 0
+        self._copied_at = 0
         self._copied: torch.Event | None = None
         self._host_state = self.step_state
         if self._is_cuda:
             self._host_state = torch.zeros_like(self.step_state, device="cpu", pin_memory=True)
         self._seen = lib.StepState.from_address(self._host_state.data_ptr())
+        self._alarms = Alarms(device, self._seen)
 
     def field(self, name: str, dtype: torch.dtype) -> torch.Tensor:
         offset = getattr(lib.StepState, name).offset
         return self.step_state[offset : offset + dtype.itemsize].view(dtype)[0]
 
     def restore(self, saved: list[int]) -> None:
-        self.step_state.copy_(torch.tensor(saved, dtype=torch.int64).view(torch.uint8))
+        self.step_state.copy_(
+            torch.tensor(saved, dtype=torch.int64, device="cpu").view(torch.uint8)
+        )
         self._host_state.copy_(self.step_state)
-        self._warned_of = self._seen.nonfinite
+        self._alarms = Alarms(self.device, self._seen)
 
     def saved(self) -> list[int]:
         return self.step_state.view(torch.int64).tolist()
@@ -92,24 +91,15 @@ class Runner:
             raise failures[0]
         lib.check(status)
 
-    def warn_of_nonfinite(self) -> None:
-        """On a GPU the count arrives by a copy that nothing waits for, so the warning is late."""
+    def warn_of_nonfinite(self, step: int) -> None:
+        """On a GPU the counts arrive by a copy that nothing waits for, so the warning is late."""
+        if self._is_cuda and (
+            torch.cuda.is_current_stream_capturing() or (self._copied and not self._copied.query())
+        ):
+            return
+        nonfinite, skipped = self._seen.nonfinite, self._seen.skipped_steps
         if self._is_cuda:
-            if torch.cuda.is_current_stream_capturing() or (
-                self._copied and not self._copied.query()
-            ):
-                return
-            count = self._seen.nonfinite
+            step, self._copied_at = self._copied_at, step
             self._host_state.copy_(self.step_state, non_blocking=True)
             self._copied = torch.cuda.current_stream(self.device).record_event()
-        else:
-            count = self._seen.nonfinite
-        news, self._warned_of = count - self._warned_of, count
-        if news > 0:
-            warnings.warn(
-                f"{news} weights on {self.device} were left unchanged because their gradients were "
-                "NaN, infinite or too large to square; state[p]['nonfinite'] counts them for each "
-                "parameter",
-                NonFiniteGradientWarning,
-                stacklevel=2,
-            )
+        self._alarms.observe(step, nonfinite, skipped)

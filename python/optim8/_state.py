@@ -1,37 +1,35 @@
-"""A parameter's entry in `optimizer.state`: ordinary tensors, which the library works on in place.
-
-step, nonfinite, ratio_eps_bits   int64 views of the library's header
-exp_avg and so on                 plain state, shaped like the parameter
-exp_avg_codes and so on           8-bit state; other names, so that no code takes them for values
-scales, residual, history         as in the library's state
-format, codec, order              the version, how the arrays are coded, and their element order
-"""
+"""A parameter's state as the library wants it: ordinary tensors, which it works on in place."""
 
 import dataclasses
 import sys
-from typing import Any
 
 import torch
 
 from . import _library as lib
-from ._geometry import Geometry, as_dtensor, local
-from ._variants import ARRAY_NAMES, options_for
+from ._entries import (
+    CODES,
+    DESCRIPTION,
+    HEADER,
+    ParamState,
+    as_pairs,
+    as_words,
+    coded_names,
+    description,
+    has_header,
+    new_header,
+    read_description,
+    read_header,
+    split,
+)
+from ._format_1 import upgraded
+from ._geometry import Geometry, as_dtensor, check_memory, local
+from ._variants import ARRAY_NAMES, check_arrays, options_for
 
-ParamState = dict[str, Any]
 Moments = dict[str, torch.Tensor]  # local, by the library's names for them
 
-FORMAT = 1
-HEADER = ("step", "nonfinite", "ratio_eps_bits")
-CODES = "_codes"
-PLAIN = "none"
 _ARRAY_DTYPES = {1: torch.uint8, 2: torch.int16, 4: torch.float32, 8: torch.float64}
 _RESIDUAL_DTYPES = {1: torch.int8, 2: torch.int16}
-_NOT_ARRAYS = (*HEADER, "scales", "residual", "history", "format", "codec", "order")
-
-
-def is_callers(key: str) -> bool:
-    """Frameworks keep things of their own in an optimizer's state, and those are carried along."""
-    return key not in _NOT_ARRAYS and key.removesuffix(CODES) not in ARRAY_NAMES
+_MOMENTUM = "momentum_buffer"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +37,10 @@ class _Buffer:
     target: lib.Buffer
     dtype: torch.dtype
     shape: tuple[int, ...]  # over all ranks
+
+    @property
+    def is_paired(self) -> bool:
+        return self.dtype == torch.int16
 
 
 class Layout:
@@ -50,12 +52,13 @@ class Layout:
         self.tensor = geometry.describe()
         self.state = state = lib.describe_state(self.tensor, options)
         self.names = lib.names_in(state)
-        self.codec = lib.CODECS[state.codec] if state.bits == 8 and state.count else PLAIN
+        self.has_codes = state.bits == 8 and state.count > 0
+        self.header_keys = HEADER if self.has_codes else HEADER[:1]
 
         # An empty shard's sizes say nothing, so they are taken from the whole.
         whole = lib.describe_state(geometry.describe(whole=True), options)
         shape, size = tuple(geometry.param.shape), geometry.param.numel()
-        suffix = "" if self.codec == PLAIN else CODES
+        suffix = CODES if self.has_codes else ""
         self.buffers = {  # each step looks these keys up, which is quickest if they are interned
             sys.intern(name + suffix): _Buffer(
                 state.values[i], _ARRAY_DTYPES[whole.values[i].bytes // size], shape
@@ -75,23 +78,34 @@ class Layout:
                 state.history, torch.int64, (whole.history.bytes // 8,)
             )
 
-    def fits(self, state: ParamState) -> bool:
-        keys = {key for key in state if not is_callers(key)}
+    def fits(self, own: ParamState) -> bool:
+        keys = {*self.buffers, *self.header_keys, *(DESCRIPTION if self.has_codes else ())}
+        geometry = self.geometry
         return (
-            self.buffers.keys() == keys - {*HEADER, "format", "codec", "order"}
-            and (state["codec"], tuple(state["order"])) == (self.codec, self.geometry.order)
+            own.keys() == keys
             and all(
-                getattr(state[key], "dtype", None) == buffer.dtype
-                for key, buffer in self.buffers.items()
+                getattr(own[key], "dtype", None) == (torch.uint8 if each.is_paired else each.dtype)
+                for key, each in self.buffers.items()
+            )
+            and (
+                not self.has_codes
+                or read_description(own, len(geometry.order), geometry.name)
+                == (self.state.codec, geometry.order)
             )
         )
 
-    def fresh(self) -> ParamState:
-        state: ParamState = {"format": FORMAT, "codec": self.codec, "order": self.geometry.order}
-        device = self.geometry.weight.device
-        state.update(
-            zip(HEADER, torch.zeros(len(HEADER), dtype=torch.int64, device=device), strict=True)
-        )
+    def _header(self, numbers: list[int]) -> ParamState:
+        header = new_header(numbers, self.geometry.weight.device)
+        return {key: header[key] for key in self.header_keys}
+
+    def _entry(self, part: torch.Tensor, buffer: _Buffer) -> torch.Tensor:
+        whole = self.geometry.spread(part, buffer.shape)
+        return as_pairs(whole) if buffer.is_paired else whole
+
+    def fresh(self, step: int = 0, nonfinite: int = 0) -> ParamState:
+        state, device = self._header([step, nonfinite, 0]), self.geometry.weight.device
+        if self.has_codes:
+            state |= description(self.state.codec, self.geometry.order)
         for key, buffer in self.buffers.items():
             if key == "history":
                 state[key] = torch.zeros(buffer.shape, dtype=buffer.dtype, device=device)
@@ -101,29 +115,32 @@ class Layout:
                 )
                 state[key] = self.geometry.spread(part, buffer.shape)
             else:
-                state[key] = self.geometry.spread(self.geometry.zeros(buffer.dtype), buffer.shape)
+                state[key] = self._entry(self.geometry.zeros(buffer.dtype), buffer)
         return state
 
     def attach(self, state: ParamState) -> None:
         """Points the library at a state that fits. Moves what is elsewhere or out of order."""
         device = self.geometry.weight.device
         for key, buffer in self.buffers.items():
-            stored = check_shape(self.geometry, key, state[key], buffer.shape)
+            shape = (*buffer.shape, 2) if buffer.is_paired else buffer.shape
+            stored = check_shape(self.geometry, key, state[key], shape)
             if key in ("scales", "history"):
                 part = stored.to(device).contiguous()
             else:
-                part = self.geometry.in_order(stored)
+                part = self.geometry.in_order(as_words(stored) if buffer.is_paired else stored)
             if part.nbytes != buffer.target.bytes:
                 raise ValueError(f"{self.geometry.name}: {key} is not sharded like the parameter")
-            if part is not stored:
-                state[key] = part if key == "history" else self.geometry.spread(part, buffer.shape)
+            if (part.data_ptr(), part.device) != (stored.data_ptr(), stored.device):
+                state[key] = part if key == "history" else self._entry(part, buffer)
             buffer.target.data = part.data_ptr()
-        if not _has_packed_header(state, device):
-            header = torch.stack(
-                [torch.as_tensor(state[key]).to(device, torch.int64).reshape(()) for key in HEADER]
-            )
-            state.update(zip(HEADER, header, strict=True))
+        if not has_header(state, device):
+            state |= self._header(read_header(state, self.geometry.name))
         self.state.header.data = state["step"].data_ptr()
+
+    def check(self) -> None:
+        """Refuses an attached state that no step could have written."""
+        device, stream = lib.device_and_stream(self.geometry.weight.device)
+        lib.check(lib.c.o8_state_check(device, self.param(), stream))
 
     def encode(self, state: ParamState, moments: Moments) -> None:
         """Fills an attached, fresh state. A moment that is not given stays zero."""
@@ -154,16 +171,6 @@ class Layout:
         return lib.make_param(self.tensor, self.options, self.state)
 
 
-def _has_packed_header(state: ParamState, device: torch.device) -> bool:
-    return all(
-        isinstance(state[key], torch.Tensor)
-        and (state[key].dtype, state[key].device) == (torch.int64, device)
-        and state[key].untyped_storage().nbytes() >= 8 * len(HEADER)
-        and state[key].data_ptr() == state["step"].data_ptr() + 8 * i
-        for i, key in enumerate(HEADER)
-    )
-
-
 def check_shape(
     geometry: Geometry, key: str, value: object, shape: tuple[int, ...]
 ) -> torch.Tensor:
@@ -173,67 +180,40 @@ def check_shape(
     sharded = key != "history" and geometry.first_row is not None
     if sharded and like is not None and (spread is None or spread.placements != like.placements):
         raise ValueError(f"{geometry.name}: {key} is not sharded like the parameter")
-    part = local(value)
-    if part.numel() and not part.untyped_storage().nbytes():
-        raise ValueError(f"{geometry.name}: {key} has no memory of its own")
-    return part
+    check_memory(local(value), f"{geometry.name}: {key}")
+    return local(value)
 
 
-def check_format(state: ParamState, name: str) -> None:
-    missing = {*HEADER, "format", "codec", "order"} - state.keys()
-    if state.get("format", FORMAT) != FORMAT:
-        raise ValueError(
-            f"{name}: the state has format {state['format']!r}, "
-            f"and this optim8 reads format {FORMAT}"
-        )
-    if missing:
-        raise ValueError(f"{name}: the state lacks {', '.join(sorted(missing))}")
-    if state["codec"] not in (*lib.CODECS, PLAIN):
-        raise ValueError(f"{name}: the state has the unknown codec {state['codec']!r}")
-
-
-def array_names(state: ParamState) -> set[str]:
-    return {key.removesuffix(CODES) for key in state}.intersection(ARRAY_NAMES)
-
-
-def moments_of(state: ParamState, geometry: Geometry, rule: str) -> Moments:
-    """The values that a state stands for, in whatever way it is stored."""
-    names = array_names(state)
-    if state["codec"] == PLAIN:
-        return {
-            name: check_shape(geometry, name, state[name], tuple(geometry.param.shape))
-            for name in names
-        }
-    for name in names & state.keys():
-        raise ValueError(
-            f"{geometry.name}: {name} was set, but this state is kept as {name}{CODES}"
-        )
-    if sorted(state["order"]) != list(range(geometry.param.dim())):
-        raise ValueError(
-            f"{geometry.name}: the state is for a tensor of {len(state['order'])} dimensions"
-        )
-    options = options_for(names, rule, geometry.name)
-    options.state_bits = 8
-    options.codec = lib.CODECS.index(state["codec"])
+def _decoded(own: ParamState, geometry: Geometry, rule: str) -> Moments:
+    codec, order = read_description(own, geometry.param.dim(), geometry.name)
+    options = options_for(coded_names(own), rule, geometry.name)
+    options.state_bits, options.codec = 8, codec
     # Only the weight's shape matters, and an f64 one would not be allowed codes.
     stand_in = geometry.param.float() if geometry.param.dtype == torch.float64 else geometry.param
-    stored = Layout(
-        dataclasses.replace(geometry, param=stand_in, order=tuple(state["order"])), options
-    )
-    codes = {key: value for key, value in state.items() if key not in ("residual", "history")}
+    stored = Layout(dataclasses.replace(geometry, param=stand_in, order=order), options)
+    codes = {key: own[key] for key in own.keys() - {*ARRAY_NAMES, "residual", "history"}}
     if not stored.fits(codes):
         raise ValueError(
             f"{geometry.name}: the state is not that of {rule}, "
-            "or its codes were cast to another dtype"
+            "or its codes or scales were cast to another dtype"
         )
     stored.attach(codes)
+    stored.check()
     return stored.decode()
 
 
-def state_from(layout: Layout, moments: Moments, step: int) -> ParamState:
+def moments_of(own: ParamState, geometry: Geometry, rule: str) -> Moments:
+    """The values that a state stands for. Those that were set beside codes replace them."""
+    shape = tuple(geometry.param.shape)
+    values = {
+        name: check_shape(geometry, name, own[name], shape) for name in ARRAY_NAMES & own.keys()
+    }
+    return values if coded_names(own) <= values.keys() else _decoded(own, geometry, rule) | values
+
+
+def state_from(layout: Layout, moments: Moments, step: int, nonfinite: int = 0) -> ParamState:
     """An attached state that holds these values."""
-    state = layout.fresh()
-    state["step"].fill_(step)
+    state = layout.fresh(step, nonfinite)
     layout.attach(state)
     layout.encode(state, _renamed_for(layout.names, moments))
     return state
@@ -258,19 +238,44 @@ def uncentered(moments: Moments) -> torch.Tensor:
     return moments["variance"] + moments["grad_avg"].square()
 
 
-def conformed(state: ParamState, layout: Layout, rule: str) -> ParamState:
-    """An attached state: the one given if it fits, or else a fresh or a converted one."""
-    if not state:
-        state = layout.fresh()
-    check_format(state, layout.geometry.name)
-    if layout.fits(state):
-        layout.attach(state)
-        return state
-    converted = state_from(layout, moments_of(state, layout.geometry, rule), int(state["step"]))
-    converted["nonfinite"].copy_(torch.as_tensor(state["nonfinite"]))
-    if "history" in state and "history" in converted:
-        converted["history"].copy_(state["history"])
-    if "residual" in state and "residual" in converted:
-        old, new = local(state["residual"]), local(converted["residual"])
+def _converted(own: ParamState, layout: Layout, rule: str) -> ParamState:
+    geometry = layout.geometry
+    moments = moments_of(own, geometry, rule)
+    check_arrays(set(moments), rule, geometry.name)
+    if "step" not in own and "exp_avg_sq" in moments:
+        raise ValueError(f"{geometry.name}: the state lacks step, which corrects its bias")
+    # torch's SGD keeps no count. Its first step is the one that finds no momentum.
+    step, nonfinite, _ = read_header({"step": 1} | own, geometry.name)
+    state = state_from(layout, moments, step if moments else 0, nonfinite)
+    if _MOMENTUM in moments and _MOMENTUM not in layout.names:
+        state[_MOMENTUM] = geometry.spread(moments[_MOMENTUM], tuple(geometry.param.shape))
+    if "history" in own and "history" in state:
+        shape = tuple(state["history"].shape)
+        state["history"].copy_(check_shape(geometry, "history", own["history"], shape))
+    if "residual" in own and "residual" in state:
+        is_paired = own["residual"].dtype == torch.uint8
+        shape = (*geometry.param.shape, *((2,) if is_paired else ()))
+        parts = check_shape(geometry, "residual", own["residual"], shape), local(state["residual"])
+        old, new = (as_words(each) if each.dtype == torch.uint8 else each for each in parts)
         new.copy_(old.int() * 256**new.itemsize // 256**old.itemsize)
-    return converted | {key: value for key, value in state.items() if is_callers(key)}
+    return state
+
+
+def conformed(state: ParamState, layout: Layout, rule: str) -> ParamState:
+    """An attached state: the entries given if they fit, or else fresh or converted ones. It writes
+    to nothing that it is given."""
+    name = layout.geometry.name
+    own, kept = split(upgraded(state, layout.geometry.param.dim(), name), rule)
+    if _MOMENTUM in own and _MOMENTUM not in layout.names:  # as in torch, it waits for its return
+        kept[_MOMENTUM] = own.pop(_MOMENTUM)
+    own = own or layout.fresh()
+    if layout.fits(own):
+        layout.attach(own)
+    else:
+        own = _converted(own, layout, rule)
+    for key in own.keys() & kept.keys():
+        raise ValueError(
+            f"{name}: the state needs the key {key!r}, and that entry is not the optimizer's "
+            "or was cast to another dtype"
+        )
+    return own | kept

@@ -3,22 +3,24 @@ time, except for the runners' step state."""
 
 from collections.abc import MutableMapping, Sequence
 from itertools import chain, compress, count, repeat
-from operator import is_, is_not, itemgetter
+from operator import attrgetter, is_, is_not, itemgetter
 
 import torch
 
 from . import _library as lib
 from ._batch import Batch, ByPosition, batches_of
 from ._binding import Binding
+from ._entries import ParamState
 from ._geometry import Geometry, local
 from ._options import STEP_KEYS, Group, GroupOptions
 from ._runner import Runner
-from ._state import ParamState
+from ._ties import Tie, joint_grad, ties_in
 
 States = MutableMapping[torch.Tensor, ParamState]
 Place = tuple[int, int, int]  # among all parameters, then the group and the index in it
 
 _params_of = itemgetter("params")
+_is_uphill = attrgetter("is_uphill")
 
 
 def places_in(groups: list[Group]) -> list[Place]:
@@ -79,6 +81,15 @@ def _states_of(states: States, params: list[torch.Tensor]) -> Sequence[ParamStat
     return list(map(states.get, params))
 
 
+def _finish_tie(params: list[torch.Tensor], zero_grad: bool) -> None:
+    """The library saw only the first of them, and the sum of their gradients."""
+    grads = [grad for grad in _grads_of(params) if grad is not None]
+    if grads:
+        torch.autograd.graph.increment_version(params)
+    for grad in grads if zero_grad else ():
+        grad.zero_()
+
+
 class Stepper:
     def __init__(self, rule: str) -> None:
         self.rule = rule
@@ -92,9 +103,8 @@ class Stepper:
         self._batches_are_for: object = None
         self._empty: list[int] = []  # positions that the batches leave out for having no elements
 
-    def forget_bindings(self) -> None:
-        self._bindings.clear()
-        self._batches_are_for = None
+        self._steps = 0
+        self._stepped_alone: set[int] = set()  # positions, in the latest backward pass
 
     def runner(self, device: torch.device, groups: list[Group]) -> Runner:
         """The first runner's step state is the optimizer's, and goes along if the model moves."""
@@ -102,8 +112,9 @@ class Stepper:
             runner = Runner(device)
             used = {local(param).device for group in groups for param in group["params"]}
             if self.runners and (first := next(iter(self.runners))) not in used:
-                runner.restore(self.runners.pop(first).saved())
-                self.runners = {device: runner} | self.runners
+                runner.restore(self.runners[first].saved())
+                others = {key: each for key, each in self.runners.items() if key != first}
+                self.runners = {device: runner} | others
             self.runners[device] = runner
         return self.runners[device]
 
@@ -111,6 +122,46 @@ class Stepper:
         if len(groups) != len(self._options):
             kept = self._options[: len(groups)]
             self._options = kept + [GroupOptions(self.rule, group) for group in groups[len(kept) :]]
+
+    def _follow_sizes(self, groups: list[Group]) -> None:
+        group_sizes = list(map(len, map(_params_of, groups)))
+        if group_sizes != self._group_sizes:
+            self._group_sizes, self._places = group_sizes, places_in(groups)
+
+    def _join(
+        self,
+        groups: list[Group],
+        tie: Tie,
+        params: list[torch.Tensor],
+        grads: list[torch.Tensor | None],
+    ) -> None:
+        """Leaves a gradient to the first alone."""
+        places = [self._places[position][1:] for position in tie]
+        members = [
+            Geometry.of(params[position], name_of(groups, *place))
+            for position, place in zip(tie, places, strict=True)
+        ]
+        first = places[0][0]
+        for member, (other, _) in zip(members, places, strict=True):
+            if other != first and not (
+                self._options[other].values == self._options[first].values
+                and groups[other]["lr"] == groups[first]["lr"]
+            ):
+                raise ValueError(
+                    f"{member.name} shares its memory with {members[0].name}, "
+                    "so their groups must have the same options"
+                )
+        grads[tie[0]] = joint_grad(members, [grads[position] for position in tie])
+        for position in tie[1:]:
+            grads[position] = None
+
+    def _join_ties(
+        self, groups: list[Group], params: list[torch.Tensor], grads: list[torch.Tensor | None]
+    ) -> list[Tie]:
+        ties = ties_in(params) if len(params) > 1 else []
+        for tie in ties:
+            self._join(groups, tie, params, grads)
+        return ties
 
     def _binding_for(
         self, groups: list[Group], states: States, place: Place, grad: torch.Tensor
@@ -162,8 +213,7 @@ class Stepper:
     ) -> None:
         state_at = _states_of(states, params)
         has_grad = list(map(is_not, grads, repeat(None)))
-        group_sizes = list(map(len, map(_params_of, groups)))
-        needed_for = (has_grad, group_sizes, self._options.copy())
+        needed_for = (has_grad, self._group_sizes, self._options.copy())
         if (
             needed_for == self._batches_are_for
             and not any(params[i].numel() for i in self._empty)
@@ -171,8 +221,6 @@ class Stepper:
         ):
             return
         self._batches_are_for = None  # in case binding fails
-        if group_sizes != self._group_sizes:
-            self._group_sizes, self._places = group_sizes, places_in(groups)
         places = list(compress(self._places, has_grad))
         self._empty = [position for position, _, _ in places if not params[position].numel()]
         if self._empty:
@@ -189,11 +237,21 @@ class Stepper:
         grads: ByPosition,
     ) -> None:
         """The library's step needs dense memory, and is hidden from autograd."""
-        copies = batch.use_copies(params, grads)
-        self.runner(batch.device, groups).step(batch, config)
-        for each in copies:
-            each.write_back(config.zero_grad)
-        torch.autograd.graph.increment_version(batch.pick(params))
+        copies = batch.use_copies(params, grads, any(map(_is_uphill, self._options)))
+
+        def finish() -> None:
+            for each in copies:
+                each.write_back(config.zero_grad)
+            torch.autograd.graph.increment_version(batch.pick(params))
+
+        try:
+            self.runner(batch.device, groups).step(batch, config)
+            finish()
+        except ValueError:  # the library has refused, and written nothing
+            raise
+        except BaseException:  # Ctrl-C arrives when the library returns, with the state stepped
+            finish()
+            raise
 
     def step(
         self,
@@ -210,6 +268,8 @@ class Stepper:
         was_unscaled = found_inf is not None and grad_scale is None
         if was_unscaled and any(getattr(param, "main_grad", None) is not None for param in params):
             raise ValueError("GradScaler.unscale_() has left main_grad scaled: use loss_scale")
+        self._follow_sizes(groups)
+        ties = self._join_ties(groups, params, grads)
         self._update_batches(groups, states, params, grads)
         if len(self._batches) > 1 and needs_all_gradients(options[0].config):
             raise ValueError(
@@ -229,8 +289,11 @@ class Stepper:
                 skip = _scalar_on(device, found_inf)
                 config.skip_pointer = skip.data_ptr()
             self._run(groups, batch, config, params, grads)
+        for tie in ties:
+            _finish_tie([params[position] for position in tie], options[0].config.zero_grad)
+        self._steps += bool(self._batches)
         for batch in self._batches:  # last, since a warning may be raised as an error
-            self.runners[batch.device].warn_of_nonfinite()
+            self.runners[batch.device].warn_of_nonfinite(self._steps)
 
     def step_one(self, groups: list[Group], states: States, place: Place) -> None:
         position, group_index, index = place
@@ -240,10 +303,19 @@ class Stepper:
         check_steps_alone(options)
         param = group["params"][index]
         (grad,) = _grads_of([param])
-        if grad is None or not param.numel():
+        if grad is None:
+            raise RuntimeError(
+                f"{name_of(groups, group_index, index)} lost its gradient to another hook, such "
+                "as another optimizer's, before step_in_backward got it"
+            )
+        if not param.numel():
             return
+        if position in self._stepped_alone:
+            self._steps += 1
+            self._stepped_alone.clear()
+        self._stepped_alone.add(position)
         params, grads, state_at = {position: param}, {position: grad}, {position: states.get(param)}
         (batch,) = self._gather(groups, states, [place], params, grads, state_at)
         options.set_lr(group["lr"], batch.device)
         self._run(groups, batch, lib.Config.from_buffer_copy(options.config), params, grads)
-        self.runners[batch.device].warn_of_nonfinite()
+        self.runners[batch.device].warn_of_nonfinite(self._steps)

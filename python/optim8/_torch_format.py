@@ -1,25 +1,13 @@
-"""The state dicts of torch.optim."""
+"""State dicts for torch.optim. Its own need no import: they have the form of 32-bit state."""
 
 import torch
 
+from ._entries import ParamState
 from ._geometry import Geometry
 from ._options import Group
-from ._state import Moments, ParamState, uncentered
+from ._state import Moments, uncentered
 
 _ALWAYS_COUPLED = ("rmsprop", "sgd", "adagrad")
-
-
-def import_state(saved: ParamState, geometry: Geometry) -> tuple[Moments, int]:
-    shape = tuple(geometry.param.shape)
-    moments = {
-        key: geometry.part_of(geometry.with_shape(key, value, shape), key)
-        for key, value in saved.items()
-        if key != "step" and value is not None
-    }
-    if "step" not in saved and "exp_avg_sq" in moments:
-        raise ValueError(f"{geometry.name}: the state lacks step, which corrects its bias")
-    # SGD keeps no count. What matters is that a first step has been taken.
-    return moments, int(saved.get("step", bool(moments)))
 
 
 def export_group(group: Group, rule: str) -> Group:

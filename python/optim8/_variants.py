@@ -1,6 +1,7 @@
 """Which state arrays each rule can have, as the library reports them."""
 
 import ctypes
+import functools
 from contextlib import suppress
 from itertools import product
 
@@ -20,7 +21,15 @@ def _variants_of(rule: str) -> dict[frozenset[str], lib.Options]:
 
 
 _VARIANTS = {rule: _variants_of(rule) for rule in lib.RULES}
-ARRAY_NAMES = {name for variants in _VARIANTS.values() for names in variants for name in names}
+
+
+@functools.cache
+def arrays_of(rule: str) -> frozenset[str]:
+    """Of all its variants. Centered RMSprop can be given torch's square_avg."""
+    return frozenset().union(*_VARIANTS[rule])
+
+
+ARRAY_NAMES = frozenset().union(*map(arrays_of, lib.RULES))
 
 
 def _mismatch(arrays: set[str], rule: str, name: str) -> ValueError:
@@ -31,6 +40,14 @@ def check_arrays(arrays: set[str], rule: str, name: str) -> None:
     """They may mix variants, as those of torch's centered RMSprop do."""
     variants = _VARIANTS[rule]
     if arrays.difference(*variants) or not any(each <= arrays for each in variants):
+        raise _mismatch(arrays, rule, name)
+
+
+def refuse_another_rules(keys: set[str], rule: str, name: str) -> None:
+    """A caller's entry may have the name of another rule's array. But the whole of that rule's
+    state is no such accident."""
+    arrays = keys & ARRAY_NAMES
+    if arrays - arrays_of(rule) and any(frozenset(arrays) in each for each in _VARIANTS.values()):
         raise _mismatch(arrays, rule, name)
 
 

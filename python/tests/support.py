@@ -1,8 +1,10 @@
 """Parameters, gradients and comparisons that the single-process tests share."""
 
 import io
+import tracemalloc
 
 import torch
+from torch.profiler import ProfilerActivity, profile
 
 import optim8
 
@@ -62,6 +64,10 @@ def step_with(optimizer, grad, steps=1):
         optimizer.step()
 
 
+def codec_of(state):
+    return ("adaptive", "dynamic")[state["codec"]] if "codec" in state else "none"
+
+
 def moments(optimizer, index=0):
     return optimizer.export_state_dict("torch")["state"][index]
 
@@ -112,3 +118,13 @@ def small_model():
 
 def loss_of(model):
     return torch.nn.functional.mse_loss(model(noise((16, 256), 1)).float(), noise((16, 4), 2))
+
+
+def allocated_in(action):
+    """The bytes that torch allocates, and the most that Python holds."""
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        tracemalloc.start()
+        action()
+        _, python_bytes = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+    return sum(max(0, event.self_cpu_memory_usage) for event in profiler.events()), python_bytes

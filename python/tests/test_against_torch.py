@@ -1,12 +1,24 @@
 """Every rule and option of torch.optim, against torch.optim itself."""
 
+import copy
 import inspect
 import itertools
 
+import numpy as np
 import pytest
 import torch
-from support import moments, params_of, random_params, relative_error, set_grads, train
+from omegaconf import OmegaConf
+from support import (
+    moments,
+    params_of,
+    random_params,
+    relative_error,
+    set_grads,
+    through_file,
+    train,
+)
 from torch.optim import lr_scheduler
+from torch.testing._internal.common_optimizers import OptimizerErrorEnum, optim_db
 
 import optim8
 
@@ -182,3 +194,102 @@ def test_max_grad_norm_is_clip_grad_norm(device):
     theirs.step()
     assert ours.grad_norm.item() == pytest.approx(norm.item())
     assert relative_error(params_of(ours), params_of(theirs), random_params()) < 1e-4
+
+
+IN_OPTIM_DB = pytest.mark.parametrize(
+    "info", [each for each in optim_db if each.name in OPTIONS], ids=lambda each: each.name
+)
+
+
+def inputs_of(info):
+    """With those that torch keeps for GPUs, whose tensor options are made on the CPU here."""
+    inputs = [each.kwargs for each in info.optim_inputs_func(device="cuda", dtype=torch.float16)]
+    assert len(inputs) >= 5
+    return inputs
+
+
+@pytest.mark.parametrize(
+    ("dtype", "bits", "bound"),
+    [(torch.float32, 32, 1e-4), (torch.float64, 32, 1e-12), (torch.float32, 8, 0.03)],
+)
+@IN_OPTIM_DB
+def test_torchs_own_inputs_agree(device, info, dtype, bits, bound):
+    def params():
+        return [each.detach().mul(0.1).requires_grad_() for each in random_params(dtype)]
+
+    for options in inputs_of(info):
+        plain = {key: options[key] for key in options.keys() - IMPLEMENTATION}
+        theirs = info.optim_cls(params(), **copy.deepcopy(plain))
+        ours = getattr(optim8, info.name)(params(), optim_bits=bits, **copy.deepcopy(options))
+        error = relative_error(train(ours, 7), train(theirs, 7), params())
+        # With a tensor as the rate, torch works out its factors in fp32.
+        assert error < max(bound, 1e-4 * torch.is_tensor(options.get("lr"))), options
+        if bits == 32:
+            names = {
+                "square_avg" if key == "variance" else key for key in ours.state_dict()["state"][0]
+            }
+            assert names == {"step", *theirs.state[params_of(theirs)[0]]}, options
+
+
+@IN_OPTIM_DB
+def test_torchs_own_bad_inputs_are_refused(info):
+    for bad in info.optim_error_inputs_func(device="cpu", dtype=torch.float32):
+        given = bad.optimizer_error_input
+        if "foreach" in given.kwargs or "both floats" in given.desc:
+            continue  # limits of torch's implementations, which this one does not have
+        assert bad.error_on == OptimizerErrorEnum.CONSTRUCTION_ERROR
+        expect = pytest.warns if issubclass(bad.error_type, Warning) else pytest.raises
+        params = random_params() if given.params is None else given.params
+        with expect(bad.error_type):
+            getattr(optim8, info.name)(params, **given.kwargs)
+
+
+@pytest.mark.parametrize("rate", [float, torch.tensor])
+@pytest.mark.parametrize("rule", OPTIONS)
+def test_the_rate_under_0_that_ends_a_schedule_is_loaded_and_stepped_with(device, rule, rate):
+    pair = both(rule, random_params, lr=rate(0.02), weight_decay=0.1)
+    for optimizer in pair:
+        schedule = lr_scheduler.OneCycleLR(
+            optimizer, 0.05, total_steps=10, anneal_strategy="linear", cycle_momentum=False
+        )
+        for step in range(10):
+            train(optimizer, [step])
+            schedule.step()
+        assert optimizer.param_groups[0]["lr"] < 0
+        optimizer.load_state_dict(through_file(optimizer.state_dict()))
+        train(optimizer, [10])
+    assert relative_error(*map(params_of, pair), random_params()) < 1e-4
+
+
+CONFIG = {"lr": 0.25, "betas": [0.5, 0.75], "weight_decay": 0.125, "amsgrad": False}
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        OmegaConf.create(CONFIG | {"amsgrad": None, "maximize": None, "differentiable": None}),
+        {key: np.array(value)[()] for key, value in CONFIG.items()},
+        {key: np.array(value, np.float32) for key, value in CONFIG.items()},
+        CONFIG | {"betas": torch.tensor(CONFIG["betas"]), "amsgrad": 0},
+    ],
+    ids=["OmegaConf", "NumPy", "arrays", "tensor"],
+)
+def test_values_from_a_config_library_are_taken_and_saved_as_plain_ones(config):
+    train(optimizer := optim8.AdamW(random_params(), **config), 2)
+    optimizer.load_state_dict(through_file(optimizer.state_dict()))
+    for step in (2, 3):
+        optimizer.param_groups[0].update(copy.deepcopy(config))
+        train(optimizer, [step])
+    expected = train(optim8.AdamW(random_params(), **CONFIG), 4)
+    assert relative_error(params_of(optimizer), expected, random_params()) == 0
+
+
+def test_a_configs_list_is_followed_when_it_changes_in_place():
+    pair = both("AdamW", random_params, lr=0.02)
+    for optimizer in pair:
+        train(optimizer, 2)
+        optimizer.param_groups[0]["betas"] = OmegaConf.create([0.5, 0.6])
+        train(optimizer, [2])
+        optimizer.param_groups[0]["betas"][0] = 0.1
+        train(optimizer, [3])
+    assert relative_error(*map(params_of, pair), random_params()) < 1e-4

@@ -1,8 +1,11 @@
 """Stepping in backward."""
 
+import itertools
+
 import pytest
 import torch
 from support import build, loss_of, same_bits, small_model, snapshot
+from torch.utils.checkpoint import checkpoint
 
 import optim8
 
@@ -85,3 +88,85 @@ def test_a_parameter_swapped_afterwards_is_not_passed_over_in_silence():
     optimizer.param_groups[0]["params"].reverse()
     with pytest.raises(RuntimeError, match="step_in_backward"):
         loss_of(model).backward()
+
+
+def through_segments(uses, reentrant=True):
+    """Each use is a layer, and whether it is checkpointed."""
+    values = torch.ones(2, 4, requires_grad=True)
+    for layer, is_segment in uses:
+        values = checkpoint(layer, values, use_reentrant=reentrant) if is_segment else layer(values)
+    return values.sum()
+
+
+@pytest.mark.parametrize("segments", [(True, True), (True, False), (False, True)])
+def test_a_weight_that_reentrant_segments_share_is_an_error(segments):
+    optimizer = optim8.SGD((layer := torch.nn.Linear(4, 4)).parameters())
+    uses = [(layer, each) for each in segments]
+    with optim8.step_in_backward(optimizer):
+        through_segments(uses, reentrant=False).backward()
+        # Autograd is the first to notice if an earlier layer has saved the weight.
+        cause = "use_reentrant=False" if segments[0] else "modified by an inplace operation"
+        with pytest.raises(RuntimeError, match=cause):
+            through_segments(uses).backward()
+    assert max(state["step"] for state in optimizer.state.values()) == 2
+
+
+def test_reentrant_segments_that_share_nothing_step_once_a_pass():
+    layers = torch.nn.ModuleList(torch.nn.Linear(4, 4) for _ in range(3))
+    with optim8.step_in_backward(optimizer := optim8.SGD(layers.parameters())):
+        for segments in itertools.product((True, False), repeat=3):
+            through_segments(zip(layers, segments, strict=True)).backward()
+            optimizer.step()
+    assert {int(state["step"]) for state in optimizer.state.values()} == {8}
+
+
+def test_it_goes_on_after_a_backward_pass_that_failed():
+    model, optimizer = prepared()
+    with optim8.step_in_backward(optimizer):
+        with model[0].weight.register_hook(lambda _: 1 / 0), pytest.raises(ZeroDivisionError):
+            loss_of(model).backward()
+        loss_of(model).backward()
+    assert optimizer.state[model[2].weight]["step"] == 2
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_grad_scaler_is_an_error(device, fused):
+    model, optimizer = prepared(fused=fused)
+    scaler = torch.amp.GradScaler(device)
+    with optim8.step_in_backward(optimizer):
+        scaler.scale(loss_of(model)).backward()
+        with pytest.raises(RuntimeError, match=r"GradScaler.*step_in_backward"):
+            scaler.step(optimizer)
+
+
+def test_accumulating_is_an_error():
+    model, optimizer = prepared()
+    with optim8.step_in_backward(optimizer):
+        for _ in range(4):
+            loss_of(model).backward()
+        with pytest.raises(RuntimeError, match=r"4 times.*accumulate"):
+            optimizer.step()
+
+
+def test_a_parameter_that_is_thawed_is_stepped():
+    model, optimizer = prepared()
+    with optim8.step_in_backward(optimizer):
+        assert not model[2].bias.requires_grad
+        model[2].bias.requires_grad_(True)
+        loss_of(model).backward()
+    assert optimizer.state[model[2].bias]["step"] == 1
+
+
+def test_what_would_step_twice_or_never_is_an_error():
+    model, optimizer = prepared()
+    with optim8.step_in_backward(optimizer):
+        with pytest.raises(RuntimeError, match="already on"):
+            optim8.step_in_backward(optimizer)
+        with pytest.raises(RuntimeError, match="new group"):
+            optimizer.add_param_group({"params": small_model().parameters()})
+        second = optim8.step_in_backward(optim8.SGD(model.parameters()))
+        with second, pytest.raises(RuntimeError, match="another optimizer"):
+            loss_of(model).backward()
+    weight = model[0].weight
+    with pytest.raises(ValueError, match="shares its memory"):
+        optim8.step_in_backward(optim8.SGD([weight, torch.nn.Parameter(weight.data)]))

@@ -81,7 +81,9 @@ def test_training_goes_on_with_no_jump_in_loss(name, bits, first, request):
     if name in OTHER_RULE:
         if (name, bits, first) == ("LAMB", 8, optim8):
             reason = "bitsandbytes' LAMB8bit has no trust ratio, so this lr is far too high for it"
-            request.applymarker(pytest.mark.xfail(reason=reason))
+            request.applymarker(
+                pytest.mark.xfail(reason=reason, strict=True, raises=AssertionError)
+            )
         assert after.max() < 1.05 * before[-1]
         assert after[-1] < before[-1]
         return
@@ -160,6 +162,46 @@ def test_each_releases_layout_decodes_exactly(block_size, wrapped):
     assert_same({key: ours.state[param][key] for key in expected}, expected)
 
 
+def _ademamix_state(averages, squares, on_gpu):
+    """The GPU kernel finds the scale of the slow average's element i at (n + i) // 256."""
+    size, blocks = squares.numel(), -(-squares.numel() // 256)
+    qmap = bitsandbytes.functional.create_dynamic_map()
+    block = torch.arange(size) // 256
+    words = torch.cat([block, block + (size // 256 if on_gpu else blocks)])
+    values = averages.flatten()
+    absmax = torch.zeros(2 * blocks).scatter_reduce(0, words, values.abs(), "amax")
+    codes = ((values / absmax[words]).nan_to_num()[:, None] - qmap).abs().argmin(1)
+    first = {"state1": codes.byte().view_as(averages), "qmap1": qmap, "absmax1": absmax.view(2, -1)}
+    state = {"step": 9} | first | _stored(squares, 2, 256)[0]
+    return state, (qmap[codes] * absmax[words]).view_as(averages)
+
+
+@pytest.mark.parametrize("on_gpu", [True, False])
+@pytest.mark.parametrize("unused_rows", [0, 3])
+@pytest.mark.parametrize("shape", [(101, 250), (100, 256), (4097, 1)])
+def test_ademamix_scales_are_found_where_either_kernel_keeps_them(shape, unused_rows, on_gpu):
+    sizes = torch.rand(shape[0], 1).mul(4).exp()
+    sizes[len(sizes) - unused_rows :] = 0
+    averages = torch.randn(2, *shape) * sizes
+    state, expected = _ademamix_state(averages, sizes.expand(shape) ** 2, on_gpu)
+    saved = _adam_state_dict(state)
+    saved["param_groups"][0]["betas"] += (0.9999,)
+    ours = optim8.AdEMAMix32bit([param := nn.Parameter(torch.zeros(shape))])
+    ours.load_state_dict(saved)
+    assert_same([ours.state[param][key] for key in ("exp_avg", "exp_avg_slow")], list(expected))
+
+    ours.param_groups[0]["optim_bits"] = 8
+    exported = ours.export_state_dict("bitsandbytes")["state"][0]
+    values = exported["state1"]
+    if values.dtype == torch.uint8:  # read as the GPU kernel does
+        index = torch.arange(values.numel())
+        assert param.numel() % 256 == 0
+        values = (
+            exported["qmap1"][values.flatten().int()] * exported["absmax1"].flatten()[index >> 8]
+        )
+    assert (values.flatten() - expected.flatten()).norm() < 0.03 * expected.norm()
+
+
 def test_a_second_moment_that_was_rounded_to_zero_causes_no_spike():
     grad = torch.full((4096,), 1e-4).index_fill(0, torch.arange(0, 4096, 256), 1)
     (first, _), (second, exp_avg_sq) = _stored(grad / 10, 1, 256), _stored(grad**2 / 1000, 2, 256)
@@ -218,7 +260,13 @@ def test_an_export_has_the_entries_that_bitsandbytes_makes(name):
     train(model, theirs, range(2))
     train(model, ours, range(2))
     successor = _taken_over(ours, model, name, 8)
-    assert outline(successor) == outline(theirs)
+    for param, exported, made in zip(
+        model.parameters(), outline(successor), outline(theirs), strict=True
+    ):
+        if name == "AdEMAMix" and param.numel() % 256:
+            made = {key: made[key] for key in ("step", "state1", "state2")}
+            made |= {key: (made[key][0], torch.float32) for key in ("state1", "state2")}
+        assert exported == made
     qmaps = [each.state[model.even]["qmap1"] for each in (successor, theirs)]
     torch.testing.assert_close(*qmaps, rtol=4 * torch.finfo().eps, atol=0)
 

@@ -275,3 +275,21 @@ def test_shards_go_to_torch_and_back_but_not_to_another_mesh():
     for state, right in zip(on_ranks(4, _exchange_with_torch)[0].values(), expected, strict=True):
         for key in ("exp_avg", "exp_avg_sq"):
             assert_same(state[key], right[key])
+
+
+def _receive_another_width(full, bits):
+    model = sharded(Tensors(), mesh_of(2))
+    optimizer = optim8.AdamW(model.parameters(), optim_bits=bits)
+    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    if dist.get_rank():
+        with pytest.raises(ValueError, match="did not arrive"):
+            set_optimizer_state_dict(model, optimizer, {}, options=options)
+    else:
+        set_optimizer_state_dict(model, optimizer, full, options=options)
+
+
+@pytest.mark.parametrize(("saved_bits", "bits"), [(8, 32), (32, 8)])
+def test_a_rank_that_a_broadcast_leaves_with_its_own_moments_says_so(saved_bits, bits):
+    model = Tensors()
+    train(model, optimizer := optim8.AdamW(model.parameters(), optim_bits=saved_bits), range(2))
+    on_ranks(2, _receive_another_width, get_optimizer_state_dict(model, optimizer), bits)

@@ -1,8 +1,9 @@
 """State dicts that a release stored, which every later one must load as the same values.
 
-`O8_TEST_WRITE_GOLDEN=1` makes the files anew. Once a format is released, add files instead.
+`O8_TEST_WRITE_GOLDEN=1` makes the files of today's format, if there are none.
 """
 
+import copy
 import hashlib
 import json
 import math
@@ -11,13 +12,15 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import RULES, build, params_of
+import torch.distributed.checkpoint as dcp
+from support import RULES, build, codec_of, params_of, same_bits, state_tensors
+from torch.distributed.checkpoint.state_dict import StateDictOptions, set_optimizer_state_dict
 
+from optim8._entries import FORMAT, as_words, read_description
 from optim8._geometry import Geometry
 from optim8._state import moments_of
 
-STORED = Path(__file__).parent / "golden" / "v1.pt"
-RECORDED = STORED.with_suffix(".json")
+FOLDER = Path(__file__).parent / "golden"
 
 # Each is a group of one parameter: its shape, its dtype and the group's options.
 PLAIN_GROUP = ((300,), torch.float32, {})
@@ -74,13 +77,19 @@ def summary(tensor):
 def describe_state(optimizer, param):
     state = optimizer.state[param]
     arrays = decoded(optimizer, param) | {
-        key: state[key] for key in ("residual", "history") if key in state
+        key: as_words(state[key]) if state[key].dtype == torch.uint8 else state[key]
+        for key in ("residual", "history")
+        if key in state
     }
-    return (
-        {key: summary(arrays[key]) for key in sorted(arrays)}
-        | {key: int(state[key]) for key in ("step", "nonfinite", "ratio_eps_bits")}
-        | {"codec": state["codec"], "order": str(state["order"])}
-    )
+    described = {key: summary(arrays[key]) for key in sorted(arrays)} | {
+        "step": int(state["step"]),
+        "nonfinite": optimizer.nonfinite_count(param),
+        "codec": codec_of(state),
+    }
+    if "scales" in state:
+        described["ratio_eps_bits"] = int(state["ratio_eps_bits"])
+        described["order"] = str(read_description(state, param.dim(), "")[1])
+    return described
 
 
 def describe(optimizer):
@@ -100,32 +109,78 @@ def norms_after_a_spike(optimizer):
     return [round(state[name].norm().item(), 4) for state in states for name in sorted(state)]
 
 
-def write_files():
+def write_files(stored):
     optimizers = {case: make(case, as_saved=True) for case in CASES}
     for optimizer in optimizers.values():
         step(optimizer, 0, math.inf)
         for phase in range(1, 8):
             step(optimizer, phase, phase)
-    torch.save({case: each.state_dict() for case, each in optimizers.items()}, STORED)
+    torch.save({case: each.state_dict() for case, each in optimizers.items()}, stored)
     recorded = {
         case: {"loaded": describe(each), "norms": norms_after_a_spike(each)}
         for case, each in optimizers.items()
     }
-    RECORDED.write_text(json.dumps(recorded, indent=1) + "\n")
+    stored.with_suffix(".json").write_text(json.dumps(recorded, indent=1) + "\n")
 
 
-@pytest.fixture(scope="module")
-def files():
-    if os.environ.get("O8_TEST_WRITE_GOLDEN"):
-        write_files()
-    return torch.load(STORED, weights_only=True), json.loads(RECORDED.read_text())
+@pytest.fixture(scope="module", params=sorted(FOLDER.glob("v*.pt")), ids=lambda path: path.stem)
+def files(request):
+    recorded = json.loads(request.param.with_suffix(".json").read_text())
+    for state in (each for case in recorded.values() for each in case["loaded"]["states"]):
+        if state["codec"] == "none":  # format 1 had these there too, to no purpose
+            state.pop("ratio_eps_bits", None)
+            state.pop("order", None)
+    return torch.load(request.param, weights_only=True), recorded
+
+
+if os.environ.get("O8_TEST_WRITE_GOLDEN") and not (FOLDER / f"v{FORMAT}.pt").exists():
+    write_files(FOLDER / f"v{FORMAT}.pt")
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_format_1_loads_and_goes_on(files, case):
+def test_a_stored_format_loads_and_goes_on(files, case):
     stored, recorded = (each[case] for each in files)
     optimizer = make(case, as_saved=False)
     optimizer.load_state_dict(stored)
     assert describe(optimizer) == recorded["loaded"]
+    assert all(
+        torch.is_tensor(each) for state in optimizer.state.values() for each in state.values()
+    )
     # A later release may round a step differently.
     assert norms_after_a_spike(optimizer) == pytest.approx(recorded["norms"], rel=0.02)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("case", CASES)
+def test_it_loads_from_a_distributed_checkpoint_too(files, case, tmp_path):
+    """That loader wants to find each key of today's state dict in the file, in today's shape."""
+    stored = files[0][case]
+    dcp.save(stored, checkpoint_id=tmp_path)
+    direct, filled = make(case, as_saved=False), make(case, as_saved=True)
+    direct.load_state_dict(stored)
+    step(filled, 0, 1)
+    template = filled.state_dict()
+    template["state"] = {str(key): state for key, state in template["state"].items()}
+    dcp.load(template, checkpoint_id=tmp_path)
+    template["state"] = {int(key): state for key, state in template["state"].items()}
+    filled.load_state_dict(template)
+    assert same_bits(state_tensors(filled), state_tensors(direct))
+    assert describe(filled) == describe(direct)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_it_loads_as_a_full_state_dict_too(files, case):
+    stored, recorded = (each[case] for each in files)
+    by_name = {
+        "state": {str(key): state for key, state in stored["state"].items()},
+        "param_groups": [
+            group | {"params": list(map(str, group["params"]))} for group in stored["param_groups"]
+        ],
+    }
+    optimizer = make(case, as_saved=False)
+    model, options = (
+        torch.nn.ParameterList(params_of(optimizer)),
+        StateDictOptions(full_state_dict=True),
+    )
+    set_optimizer_state_dict(model, optimizer, copy.deepcopy(by_name), options=options)
+    assert describe(optimizer) == recorded["loaded"]

@@ -73,7 +73,14 @@ def test_the_trainer_resumes_exactly_without_bitsandbytes(
 
 
 @pytest.mark.parametrize(
-    ("text", "message"), [(None, "cannot read"), (b"\xff", "cannot read"), (b"", "has 0 tokens")]
+    ("text", "message"),
+    [
+        (None, "cannot read"),
+        (b"\xff", "cannot read"),
+        (b"", "has 0 tokens"),
+        ("text".encode("utf-16"), "UTF-16"),
+        ("text".encode("utf-16-le"), "UTF-16"),
+    ],
 )
 def test_an_unusable_text_gets_a_message(text, message, model_folder, tmp_path):
     if text is not None:

@@ -1,12 +1,14 @@
 """Each option does what it says, or is refused by name."""
 
 import inspect
+import warnings
 
 import pytest
 import torch
 from support import (
     RULES,
     build,
+    codec_of,
     constant_param,
     moments,
     params_of,
@@ -30,7 +32,7 @@ def test_each_rule_has_three_classes(rule):
         optimizer = getattr(optim8, rule + suffix)([param := constant_param(1)], **needed)
         assert isinstance(optimizer, torch.optim.Optimizer)
         step_with(optimizer, 1)
-        assert optimizer.state[param]["codec"] == codec
+        assert codec_of(optimizer.state[param]) == codec
 
 
 def test_the_keywords_of_bitsandbytes_are_taken():
@@ -47,6 +49,7 @@ def test_the_keywords_of_bitsandbytes_are_taken():
     assert optimizer.state[param]["exp_avg_codes"].dtype == torch.uint8
 
 
+@pytest.mark.filterwarnings("ignore:.*adds weight_decay")
 @pytest.mark.parametrize("bits", [8, 32])
 @pytest.mark.parametrize(
     ("rule", "grad", "expected"),
@@ -85,7 +88,7 @@ def test_width_codec_and_clipping_for_each_group(device):
     settings = [{}, {"optim_bits": 32}, {"codec": "dynamic"}, {"percentile_clipping": 5}]
     optimizer = build("AdamW", [each | {"params": [constant_param()]} for each in settings])
     states = [optimizer.state[param] for param in train(optimizer, 1)]
-    assert [state["codec"] for state in states] == ["adaptive", "none", "dynamic", "adaptive"]
+    assert list(map(codec_of, states)) == ["adaptive", "none", "dynamic", "adaptive"]
     assert ["history" in state for state in states] == [False, False, False, True]
 
 
@@ -156,7 +159,7 @@ def outcome(rule, options):
     return [*params, params[0].grad, optimizer.loss_scale]
 
 
-@pytest.mark.filterwarnings("ignore::optim8.NonFiniteGradientWarning")
+@pytest.mark.filterwarnings("ignore::optim8.NonFiniteGradientWarning", "ignore:.*adds weight")
 @pytest.mark.parametrize("rule", RULES)
 def test_no_option_is_ignored(rule):
     for key in keywords_of(rule) - {*UNSUPPORTED, *IMPLEMENTATION}:
@@ -177,8 +180,9 @@ def test_unsupported_options_are_refused_by_name(rule):
     for key, value in UNSUPPORTED.items():
         with pytest.raises(ValueError if key in keywords_of(rule) else TypeError, match=key):
             build(rule, random_params(), **{key: value})
-        with pytest.raises(ValueError, match=key):
-            build(rule, [{"params": random_params(), key: value}])
+        if key in keywords_of(rule) - {"args"}:
+            with pytest.raises(ValueError, match=key):
+                build(rule, [{"params": random_params(), key: value}])
 
 
 @pytest.mark.parametrize("key", IMPLEMENTATION)
@@ -222,7 +226,8 @@ def test_bad_values_are_refused_by_name(rule, options, named):
 
 
 @pytest.mark.parametrize(
-    "change", [{"eps": -1.0}, {"lr": -1.0}, {"lr": None}, {"codec": "linear"}, {"is_paged": True}]
+    "change",
+    [{"eps": -1.0}, {"lr": -torch.inf}, {"lr": None}, {"codec": "linear"}, {"is_paged": True}],
 )
 def test_a_bad_change_is_refused_and_can_be_taken_back(change):
     train(optimizer := build("AdamW", random_params()), 2)
@@ -264,7 +269,7 @@ def test_another_optimizers_groups_do_not_overrule_the_class(donor, heir):
 def test_a_group_may_ask_for_another_width_than_its_class():
     wide = {"params": [constant_param()], "optim_bits": 32}
     optimizer = optim8.AdamW8bit([{"params": [constant_param()]}, wide])
-    assert [optimizer.state[each]["codec"] for each in train(optimizer, 1)] == ["adaptive", "none"]
+    assert [codec_of(optimizer.state[each]) for each in train(optimizer, 1)] == ["adaptive", "none"]
 
 
 def test_a_group_appended_by_hand_is_refused_with_advice():
@@ -314,3 +319,44 @@ def test_state_is_converted_when_its_options_change(device, before, after, key):
     assert optimizer.state[params[0]]["step"] == 20
     exact = train(torch.optim.AdamW(random_params()), 20)
     assert relative_error(params, exact, random_params()) < 0.02
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_a_group_key_that_is_another_rules_option_is_the_users_own(rule):
+    others = {key for each in RULES for key in keywords_of(each)} - keywords_of(rule)
+    own_keys = dict.fromkeys(others | {"args"}, "mine")
+    train(optimizer := build(rule, [{"params": random_params()} | own_keys]), 2)
+    resumed = build(rule, params_of(optimizer))
+    resumed.load_state_dict(optimizer.state_dict())
+    assert resumed.param_groups[0].items() >= own_keys.items()
+    assert same_bits(train(resumed, [2]), train(build(rule, random_params()), 3))
+
+
+def test_such_keys_come_from_torch_and_go_back():
+    theirs = torch.optim.AdamW([{"params": random_params(), "alpha": 16, "momentum": "slow"}])
+    ours = optim8.AdamW8bit(train(theirs, 1))
+    ours.load_state_dict(theirs.state_dict())
+    (group,) = ours.export_state_dict("torch")["param_groups"]
+    assert (group["alpha"], group["momentum"]) == (16, "slow")
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "in_groups", "count"),
+    [
+        ("Adam8bit", {"weight_decay": 0.1}, {}, 1),
+        ("Adam8bit", {}, {"weight_decay": 0.1}, 1),
+        ("Adam32bit", {"weight_decay": 0.1}, {}, 1),
+        ("Adam", {"weight_decay": 0.1, "optim_bits": 8}, {}, 1),
+        ("Adam8bit", {}, {}, 0),
+        ("Adam8bit", {"weight_decay": 0.1, "decoupled_weight_decay": False}, {}, 0),
+        ("Adam8bit", {"weight_decay": 0.1}, {"decoupled_weight_decay": True}, 0),
+        ("Adam", {"weight_decay": 0.1}, {}, 0),
+        ("AdamW8bit", {"weight_decay": 0.1}, {}, 0),
+    ],
+)
+def test_adam_says_once_which_decay_it_applies(kind, options, in_groups, count):
+    groups = [{"params": [each]} | in_groups for each in random_params()]
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        train(getattr(optim8, kind)(groups, **options), 2)
+    assert ["adds weight_decay to the gradient" in str(each) for each in caught] == [True] * count

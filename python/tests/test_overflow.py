@@ -1,5 +1,6 @@
 """Loss scaling, GradScaler and non-finite gradients."""
 
+import itertools
 import warnings
 
 import pytest
@@ -11,7 +12,6 @@ import optim8
 
 def assert_two_steps_taken(optimizer, param):
     assert optimizer.state[param]["step"] == 2
-    assert optimizer.skipped_steps == 1
     torch.testing.assert_close(
         param, torch.full_like(param, -2e-3), rtol=1 / 127, atol=0
     )  # one code
@@ -29,13 +29,14 @@ def test_own_loss_scale_skips_an_overflow(device, options, last_scale):
     for grad in (1, torch.inf, 1):
         step_with(optimizer, grad * optimizer.loss_scale)
     assert_two_steps_taken(optimizer, param)
-    assert optimizer.loss_scale == last_scale
+    assert (optimizer.loss_scale, optimizer.skipped_steps) == (last_scale, 1)
 
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("unscale_first", [False, True])
-def test_grad_scaler_skips_an_overflow(device, unscale_first):
-    optimizer = build("Adam", [param := constant_param()])
+@pytest.mark.parametrize("fused", [False, True])
+def test_grad_scaler_skips_an_overflow(device, unscale_first, fused):
+    optimizer = build("Adam", [param := constant_param()], fused=fused)
     scaler = torch.amp.GradScaler(device)
     for grad in (1, torch.inf, 1):
         optimizer.zero_grad()
@@ -45,11 +46,12 @@ def test_grad_scaler_skips_an_overflow(device, unscale_first):
         scaler.step(optimizer)
         scaler.update()
     assert_two_steps_taken(optimizer, param)
-    assert scaler.get_scale() == 32768
+    assert (scaler.get_scale(), optimizer.skipped_steps) == (32768, int(fused))
+    assert param.grad[0] == (32768 if fused and not unscale_first else 1)
 
 
 def test_grad_scaler_unscales_main_grad(device):
-    optimizer = optim8.SGD([param := constant_param()], lr=1.0)
+    optimizer = optim8.SGD([param := constant_param()], lr=1.0, fused=True)
     scaler = torch.amp.GradScaler(device)
     param.main_grad = scaler.scale(torch.ones(4096))
     scaler.step(optimizer)
@@ -106,11 +108,58 @@ def test_skip_nonfinite_leaves_all_tensors_alone(device):
     assert optimizer.skipped_steps == 1
 
 
-def test_unscaling_that_misses_main_grad_is_refused():
+@pytest.mark.parametrize("fused", [False, True])
+def test_unscaling_that_misses_main_grad_is_refused(fused):
     param = torch.nn.Parameter(torch.ones(4))
-    optimizer, scaler = optim8.SGD([param]), torch.amp.GradScaler("cpu")
+    optimizer, scaler = optim8.SGD([param], fused=fused), torch.amp.GradScaler("cpu")
     param.grad, param.main_grad = scaler.scale(torch.ones(4)), scaler.scale(torch.ones(4))
     scaler.unscale_(optimizer)
     with pytest.raises(ValueError, match="main_grad"):
         scaler.step(optimizer)
     assert param.tolist() == [1] * 4
+
+
+def warned_steps(step, count):
+    """Under Python's default filter, which shows the same text only once."""
+    steps = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("default")
+        for number in range(1, count + 1):
+            step()
+            steps += [number] * (len(caught) - len(steps))
+    assert all(each.category is optim8.NonFiniteGradientWarning for each in caught)
+    return steps
+
+
+@pytest.mark.parametrize("bad", [1, 4096])
+def test_a_run_that_stays_nonfinite_is_warned_of_at_growing_intervals(bad):
+    optimizer = build("Adam", [constant_param()])
+    grad = torch.where(torch.arange(4096) < bad, torch.nan, 1)
+    assert warned_steps(lambda: step_with(optimizer, grad), 400) == [1, 5, 21, 85, 341]
+
+
+def test_in_backward_the_intervals_count_passes():
+    optimizer = build("Adam", params := [constant_param() for _ in range(8)])
+    with optim8.step_in_backward(optimizer):
+        steps = warned_steps(lambda: (sum(params).sum() * torch.nan).backward(), 30)
+    assert steps == [1, 5, 21]
+
+
+@pytest.mark.parametrize("key", ["skip_nonfinite", "loss_scale", "dynamic_loss_scale"])
+def test_a_run_that_skips_every_step_is_warned_of_at_growing_intervals(key):
+    optimizer = build("Adam", [constant_param()], **{key: True})
+    assert warned_steps(lambda: step_with(optimizer, torch.nan), 600) == [32, 128, 512]
+    grads = itertools.cycle([1, *[torch.nan] * 20])
+    assert not warned_steps(lambda: step_with(optimizer, next(grads) * optimizer.loss_scale), 100)
+
+
+@pytest.mark.filterwarnings("ignore::optim8.NonFiniteGradientWarning")
+@pytest.mark.parametrize("bits", [8, 32])
+def test_elements_that_were_left_out_are_counted(device, bits):
+    params = [constant_param(), constant_param(shape=(2, 4096)), constant_param()]
+    optimizer = build("Adam", params[:2], optim_bits=bits)
+    step_with(optimizer, torch.where(torch.arange(4096) < 3, torch.nan, 1), steps=2)
+    assert list(map(optimizer.nonfinite_count, params)) == [6, 12, 0]
+    resumed = build("Adam", params[:2])
+    resumed.load_state_dict(optimizer.state_dict())
+    assert resumed.nonfinite_count() == 18

@@ -1,12 +1,12 @@
 """What PyTorch expects of an optimizer, and what a step may cost."""
 
 import importlib
-import tracemalloc
 
 import pytest
 import torch
 from support import (
     RULES,
+    allocated_in,
     build,
     constant_param,
     loss_of,
@@ -17,7 +17,6 @@ from support import (
     step_with,
     train,
 )
-from torch.profiler import ProfilerActivity, profile
 
 import optim8
 
@@ -122,7 +121,7 @@ def test_autograd_notices_that_a_step_changed_a_weight(device):
 def test_a_refused_step_leaves_a_pending_backward_pass_valid(device):
     optimizer = build("AdamW", [param := constant_param(1)])
     loss = param.square().sum()
-    optimizer.param_groups[0]["lr"] = -1.0
+    optimizer.param_groups[0]["lr"] = torch.nan
     with pytest.raises(ValueError, match="lr"):
         step_with(optimizer, 1)
     assert torch.equal(torch.autograd.grad(loss, param)[0], torch.full_like(param, 2))
@@ -156,16 +155,6 @@ def test_the_number_of_threads_changes_no_bit():
         results.append(train(build("LAMB", random_params(shapes=[(512, 1024)])), 2))
         assert torch.get_num_threads() == count
     assert same_bits(results[0], results[1])
-
-
-def allocated_in(action):
-    """The bytes that torch allocates, and the most that Python holds."""
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        tracemalloc.start()
-        action()
-        _, python_bytes = tracemalloc.get_traced_memory()
-        tracemalloc.stop()
-    return sum(max(0, event.self_cpu_memory_usage) for event in profiler.events()), python_bytes
 
 
 @pytest.mark.parametrize("rule", RULES)

@@ -227,13 +227,6 @@ def test_a_framework_keeps_its_own_keys_in_the_state():
     assert optimizer.state[param]["ema"].tolist() == [0, 1, 2]
 
 
-def test_values_set_beside_codes_are_refused():
-    step_with(optimizer := build("Adam", [param := constant_param()], optim_bits=8), 1)
-    optimizer.state[param]["exp_avg"] = torch.zeros_like(param)
-    with pytest.raises(ValueError, match="kept as exp_avg_codes"):
-        optimizer.step()
-
-
 @pytest.mark.parametrize("key", ["step", "nonfinite", "ratio_eps_bits", "scales"])
 def test_one_tensor_moved_through_data_changes_no_bit(device, key):
     moved, unmoved = (build("AdamW", random_params(shapes=[(16, 300)])) for _ in range(2))

@@ -117,7 +117,7 @@ def test_loading_rolls_a_running_optimizer_back():
         (lambda state: state.update(scales=state["scales"][:, 1:]), "scales"),
         (lambda state: state.update(exp_avg_codes=state["exp_avg_codes"].flatten()), "shape"),
         (lambda state: state.update(exp_avg_codes=state["exp_avg_codes"].float()), "cast"),
-        (lambda state: state.update(format=2), "format 2"),
+        (lambda state: state.update(format=3), "format 3"),
         (lambda state: state.pop("step"), "step"),
     ],
     ids=["truncated", "another shape", "cast", "newer", "incomplete"],
@@ -175,26 +175,6 @@ def test_exchange_with_torch_keeps_adamw_decoupled_and_fused():
     assert optimizer.export_state_dict("torch")["param_groups"][0]["fused"]
     optimizer.load_state_dict(torch.optim.Adam(params, weight_decay=0.5).state_dict())
     assert optimizer.param_groups[0]["decoupled_weight_decay"]
-
-
-@pytest.mark.parametrize("bits", [8, 32])
-def test_a_flipped_byte_in_a_file_is_refused(bits, tmp_path):
-    param = constant_param()
-    param.grad = torch.randn(4096)
-    optimizer = optim8.AdamW([param], optim_bits=bits, percentile_clipping=5)
-    optimizer.step()
-    torch.save(optimizer.state_dict(), path := tmp_path / "optimizer.pt")
-    whole = path.read_bytes()
-    arrays = [each for each in optimizer.state[param].values() if getattr(each, "ndim", 0)]
-    assert len(arrays) == (4 if bits == 8 else 3)
-    resumed = optim8.AdamW([param])
-    for array in arrays:
-        damaged = bytearray(whole)
-        damaged[whole.index(bytes(array.flatten().view(torch.uint8).tolist())) + 1] ^= 1
-        path.write_bytes(damaged)
-        with pytest.raises(ValueError, match="damaged"):
-            resumed.load_state_dict(torch.load(path, weights_only=True))
-        assert not resumed.state
 
 
 def test_a_state_dict_may_be_stepped_before_it_is_saved():

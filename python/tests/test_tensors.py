@@ -170,19 +170,27 @@ def test_tied_weights_are_stepped_once():
     torch.testing.assert_close(*(model.state_dict() for model in models))
 
 
-@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+def test_views_that_interleave_are_stepped():
+    memory = torch.zeros(64, 256)
+    views = (memory[:, :100], memory[:, 100::2], memory[:, 101::2])
+    step_with(optim8.SGD(map(torch.nn.Parameter, views), lr=1), 1, steps=2)
+    assert (memory == -2).all()
+
+
 @pytest.mark.parametrize(
-    "views",
+    "take_views",
     [
-        lambda memory: [torch.nn.Parameter(memory)] * 2,
-        lambda memory: [torch.nn.Parameter(memory[::2])] * 2,
-        lambda memory: [torch.nn.Parameter(memory[:5000]), torch.nn.Parameter(memory[4999:])],
+        lambda memory: (memory[:5000], memory[4999:]),
+        lambda memory: (memory[::2], memory[::3]),
+        lambda memory: (memory[::2], memory[5000:]),
+        lambda memory: (memory.unfold(0, 4, 2),),
     ],
-    ids=["twice", "twice with gaps", "ranges"],
+    ids=["ranges", "both with gaps", "one with gaps", "itself"],
 )
-def test_overlap_is_refused_before_anything_is_written(views):
+def test_overlap_is_refused_before_anything_is_written(take_views):
     memory = torch.zeros(10_000)
-    optimizer = build("AdamW", [first := constant_param(), *views(memory)])
+    views = map(torch.nn.Parameter, take_views(memory))
+    optimizer = build("AdamW", [first := constant_param(), *views])
     with pytest.raises(ValueError, match=r"parameter [12] of group 0.*overlaps"):
         step_with(optimizer, 1)
     assert not memory.any()

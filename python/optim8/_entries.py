@@ -1,0 +1,154 @@
+"""The entries of `optimizer.state[param]`. All are tensors, and the same live and saved.
+
+At 32 bits there are just `step` and torch's arrays, such as `exp_avg`. 8-bit state has instead:
+
+exp_avg_codes and so on     other names, so that no code takes them for values
+scales                      as in the library's state
+nonfinite, ratio_eps_bits   the rest of the library's header
+format, codec, order        numbers: the version, the coding, and the order that blocks follow
+
+`residual` and `history` come with their options. Any other entry is the caller's, and is carried
+along. 16-bit integers are kept as pairs of bytes, since neither NCCL nor gloo can gather them.
+"""
+
+import math
+import weakref
+from typing import Any
+
+import torch
+
+from . import _library as lib
+from ._geometry import check_memory, local, spread_like
+from ._variants import ARRAY_NAMES, arrays_of
+
+ParamState = dict[str, Any]
+
+FORMAT = 2
+HEADER = ("step", "nonfinite", "ratio_eps_bits")
+DESCRIPTION = ("format", "codec", "order")
+CODES = "_codes"
+CODE_KEYS = {name + CODES for name in ARRAY_NAMES}
+WITH_CODES = {*CODE_KEYS, *HEADER[1:], *DESCRIPTION, "scales"}
+
+# A caller may use these names too.
+_OPTIONAL_DTYPES = {"residual": (torch.int8, torch.uint8), "history": (torch.int64,)}
+
+# The library writes behind `step`, which is safe only in memory that was made for a header.
+_header_storages: "weakref.WeakSet[torch.UntypedStorage]" = weakref.WeakSet()
+
+
+def has_codes(state: ParamState) -> bool:
+    return not CODE_KEYS.isdisjoint(state)
+
+
+def split(state: ParamState, rule: str) -> tuple[ParamState, ParamState]:
+    """The optimizer's entries and the caller's. As in torch, an array that is None is absent."""
+    arrays = arrays_of(rule)
+    keys = {"step", *arrays, *(WITH_CODES if has_codes(state) or HEADER[2] in state else ())}
+    own, callers = {}, {}
+    for key, value in state.items():
+        if key not in keys and getattr(value, "dtype", "") not in _OPTIONAL_DTYPES.get(key, ()):
+            callers[key] = value
+        elif value is not None or key not in arrays:
+            own[key] = value
+    return own, callers
+
+
+def coded_names(state: ParamState) -> set[str]:
+    return {key.removesuffix(CODES) for key in CODE_KEYS.intersection(state)}
+
+
+def without_codes(state: ParamState) -> ParamState:
+    return {key: value for key, value in state.items() if key not in WITH_CODES}
+
+
+def as_pairs(words: torch.Tensor) -> torch.Tensor:
+    return spread_like(words, local(words).unsqueeze(-1).view(torch.uint8), (*words.shape, 2))
+
+
+def as_words(pairs: torch.Tensor) -> torch.Tensor:
+    """Of a local tensor. A view, unless its bytes have come apart."""
+    *strides, last = pairs.stride()
+    if last != 1 or any(each % 2 for each in (*strides, pairs.storage_offset())):
+        pairs = pairs.clone(memory_format=torch.contiguous_format)
+    return pairs.view(torch.int16).squeeze(-1)
+
+
+def integer(state: ParamState, key: str, name: str) -> int:
+    """An entry that should be one, of whatever type it has been given."""
+    value = state[key]
+    if isinstance(value, torch.Tensor) and value.numel() == 1:
+        check_memory(local(value), f"{name}: {key}")
+        value = local(value).item()
+    try:
+        if value == int(value) and -(2**63) <= int(value) < 2**63:
+            return int(value)
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        pass
+    raise ValueError(f"{name}: {key} is {value!r}, and should be a 64-bit integer")
+
+
+def new_header(numbers: list[int], device: torch.device) -> ParamState:
+    header = torch.zeros(len(HEADER), dtype=torch.int64, device=device)
+    if any(numbers):  # the copy would make a GPU wait
+        header.copy_(torch.tensor(numbers, device="cpu"))
+    _header_storages.add(header.untyped_storage())
+    return dict(zip(HEADER, header, strict=True))
+
+
+def has_header(state: ParamState, device: torch.device) -> bool:
+    """Whether its entries of the header are where `new_header` put them."""
+    step = state["step"]
+    if (
+        type(step) is not torch.Tensor
+        or (storage := step.untyped_storage()) not in _header_storages
+    ):
+        return False
+    return storage.nbytes() == 8 * len(HEADER) and all(
+        isinstance(each := state[key], torch.Tensor)
+        and (each.dtype, each.device) == (torch.int64, device)
+        and each.data_ptr() == storage.data_ptr() + 8 * index
+        for index, key in enumerate(HEADER)
+        if key in state
+    )
+
+
+def read_header(state: ParamState, name: str) -> list[int]:
+    """At 32 bits, all but `step` is behind that tensor, and is lost if it is replaced."""
+    step = state["step"]
+    if has_header(state, getattr(step, "device", torch.device("cpu"))):
+        numbers: list[int] = step.as_strided((len(HEADER),), (1,)).tolist()
+    else:
+        numbers = [integer(state, key, name) if key in state else 0 for key in HEADER]
+    if numbers[0] < 0:
+        raise ValueError(f"{name}: step is {numbers[0]}, and cannot be negative")
+    return numbers
+
+
+def description(codec: int, order: tuple[int, ...]) -> ParamState:
+    """On the CPU, so that reading it never waits. `order` becomes its rank among permutations."""
+    rank = 0
+    for index, dim in enumerate(order):
+        rank = rank * (len(order) - index) + sum(later < dim for later in order[index:])
+    numbers = zip(DESCRIPTION, (FORMAT, codec, rank), strict=True)
+    return {key: torch.tensor(number, device="cpu") for key, number in numbers}
+
+
+def read_description(state: ParamState, dims: int, name: str) -> tuple[int, tuple[int, ...]]:
+    """The codec and the order of a state that has codes."""
+    if "format" in state and (version := integer(state, "format", name)) != FORMAT:
+        raise ValueError(
+            f"{name}: the state has format {version}, and this optim8 reads formats 1 to {FORMAT}"
+        )
+    if missing := {*HEADER, *DESCRIPTION} - state.keys():
+        raise ValueError(f"{name}: the state lacks {', '.join(sorted(missing))}")
+    codec, rank = integer(state, "codec", name), integer(state, "order", name)
+    if codec not in range(len(lib.CODECS)):
+        raise ValueError(f"{name}: the state has the unknown codec {codec}")
+    if rank not in range(math.factorial(dims)):
+        raise ValueError(f"{name}: the state's order is not one of {dims} dimensions")
+    left, order = list(range(dims)), []
+    while left:
+        index, rank = divmod(rank, math.factorial(len(left) - 1))
+        order.append(left.pop(index))
+    return codec, tuple(order)

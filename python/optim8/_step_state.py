@@ -1,0 +1,86 @@
+"""What a state dict has beside the parameters' states: a list of integers in its first group.
+
+It starts with the library's step state, which was all of it in format 1. The format and a census
+follow. Distributed loaders pass over entries that the optimizer has no place for, and the census
+shows that. It is all one key, since they also insist on finding each key of a group in the file.
+"""
+
+import ctypes
+import operator
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from . import _library as lib
+from ._entries import FORMAT, ParamState, coded_names, has_codes
+from ._overlay import VACANT
+
+KEY = "step_state"
+WORDS = ctypes.sizeof(lib.StepState) // 8
+FRESH = [0] * WORDS
+
+
+class Census(NamedTuple):
+    """How many parameters have each thing."""
+
+    states: int
+    codes: int
+    codes_alone: int  # without values that were set beside them
+    residual: int
+    history: int
+
+    @staticmethod
+    def of(states: Iterable[ParamState]) -> "Census":
+        stepped = [each for each in states if "step" in each]
+        coded = list(filter(has_codes, stepped))
+        return Census(
+            len(stepped),
+            len(coded),
+            sum(coded_names(each).isdisjoint(each) for each in coded),
+            sum("residual" in each for each in stepped),
+            sum("history" in each for each in stepped),
+        )
+
+    def check_arrival(self, arrived: "Census") -> None:
+        if arrived.states != self.states:  # the caller has chosen among them
+            return
+        for part, is_missing in {
+            "codes": arrived.codes < self.codes,
+            "moments": arrived.codes_alone > self.codes,
+            "residual": arrived.residual < self.residual,
+            "history": arrived.history < self.history,
+        }.items():
+            if is_missing:
+                raise ValueError(
+                    f"the saved {part} did not arrive. Build the optimizer with the optim_bits, "
+                    "rounding and percentile_clipping of the saved run, and go between sharded "
+                    "and unsharded runs without broadcast_from_rank0"
+                )
+
+
+def packed(words: list[int], states: Iterable[ParamState]) -> list[int]:
+    return [*words, FORMAT, *Census.of(states)]
+
+
+def with_vacancies(words: list[int]) -> list[object]:
+    """A loader lays the list over it number by number, and that of format 1 is shorter."""
+    return [*words, *[VACANT] * (1 + len(Census._fields))]
+
+
+def unpacked(saved: Any) -> tuple[list[int], Census | None]:  # noqa: ANN401 - it is from a file
+    """None is what a live group has."""
+    try:
+        numbers = (
+            FRESH
+            if saved is None
+            else [operator.index(each) for each in saved if each is not VACANT]
+        )
+    except TypeError:
+        raise ValueError(f"{KEY} is {saved!r}, and should be a list of integers") from None
+    words, rest = numbers[:WORDS], numbers[WORDS:]
+    if rest and rest[0] != FORMAT:
+        raise ValueError(f"{KEY} has format {rest[0]}, and this optim8 reads formats 1 to {FORMAT}")
+    in_c = (ctypes.c_int64 * WORDS)(*words)
+    if list(in_c) != words or len(rest) not in (0, 1 + len(Census._fields)):
+        raise ValueError(f"{KEY} is {saved!r}, which has the wrong length or a number out of range")
+    lib.check(lib.c.o8_step_state_check(lib.StepState.from_buffer(in_c)))
+    return words, Census(*rest[1:]) if rest else None
