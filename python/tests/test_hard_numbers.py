@@ -115,15 +115,15 @@ TWO_EQUAL_TENSORS = """
 import torch, optim8
 params = [torch.ones(4096, dtype=torch.bfloat16, device=device, requires_grad=True) for _ in "ab"]
 optimizer = optim8.AdamW8bit(params, weight_decay=0)
-for param in params:
-    param.grad = torch.ones_like(param)
+for param, grad in zip(params, (1, 1.5)):  # Adam's update is the same for both
+    param.grad = torch.full_like(param, grad)
 for _ in range(20):
     optimizer.step()
 bits = [param.detach().view(torch.int16).tolist() for param in params]
 """
 
 
-def test_processes_round_alike_and_tensors_differently(device):
+def test_processes_round_alike_and_other_gradients_differently(device):
     here = {"device": device}
     exec(TWO_EQUAL_TENSORS, here)
     program = f"device = {device!r}{TWO_EQUAL_TENSORS}print(bits)"
@@ -149,3 +149,53 @@ def test_all_codes_of_the_dynamic_map(signed):
     codes.zero_()
     lib.check(lib.c.o8_quantize(where, decoded.data_ptr(), 0, quantized, None, stream))
     assert codes.tolist() == list(range(256))
+
+
+@pytest.mark.parametrize("how", ["rebuilt every 5 steps", "cleared at each step"])
+def test_bf16_training_goes_on_when_the_state_keeps_being_dropped(how):
+    weight = torch.nn.Parameter((0.02 * torch.randn(32, 256)).bfloat16())
+    inputs = torch.randn(1024, 256)
+    targets = inputs @ (weight.detach().float() + 0.003 * torch.randn(32, 256)).T
+
+    def loss(rows=slice(None)):
+        return torch.nn.functional.mse_loss(inputs[rows] @ weight.float().T, targets[rows])
+
+    first, optimizer = loss().item(), adamw(weight, lr=3e-6)
+    for step in range(3000):
+        if how == "cleared at each step":
+            optimizer.state.clear()
+        elif step % 5 == 0:
+            optimizer = adamw(weight, lr=3e-6)
+        optimizer.zero_grad()
+        loss(torch.randint(1024, (128,))).backward()
+        optimizer.step()
+    assert loss() < 0.01 * first
+
+
+def test_equal_weights_with_equal_gradients_stay_equal_at_any_position():
+    first, third, *others = (constant_param(0.02, (16, 256), torch.bfloat16) for _ in range(4))
+    optimizers = optim8.AdamW8bit([first]), optim8.AdamW8bit([*others, third])
+    for _ in range(20):
+        grad = 1e-3 * torch.randn(16, 256)
+        for optimizer in optimizers:
+            step_with(optimizer, grad)
+    assert same_bits([first], [third])
+    assert len(first.unique()) > 20
+
+
+@pytest.mark.filterwarnings("ignore::optim8.NonFiniteGradientWarning")
+@pytest.mark.parametrize("bits", [8, 32])
+def test_steps_of_nothing_but_nan_leave_no_mark(bits):
+    grads, moved = 1e-3 * torch.randn(220, 16, 256), []
+    for lost_steps in (0, 10_000):
+        param = constant_param(shape=(16, 256))
+        optimizer = optim8.AdamW([param], weight_decay=0, optim_bits=bits)
+        for grad in grads[:200]:
+            step_with(optimizer, grad)
+        step_with(optimizer, torch.nan, steps=lost_steps)
+        before = param.detach().clone()
+        for grad in grads[200:]:
+            step_with(optimizer, grad)
+        moved.append((param - before).norm().item())
+        assert optimizer.state[param]["step"] == 220
+    assert moved[1] == pytest.approx(moved[0], rel=0.1)
