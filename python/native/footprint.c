@@ -12,7 +12,7 @@ typedef struct o8_slot {
     bool is_wrapper;  /* it has no memory, and is stepped through a copy */
     /* As they were when the parameter was bound, and found to have its memory. */
     const void *address;
-    PyObject *storage_ref; /* a weak reference */
+    PyObject *storage_ref; /* a weak reference, or NULL if the slot before has the same storage */
     ssize_t storage_bytes;
     /* Where the Python objects and PyTorch's structs behind them were when the parameter was
      * bound. They may dangle by now, and are only prefetched. */
@@ -27,6 +27,7 @@ typedef struct o8_footprint {
     size_t slot_count;
     int64_t *words; /* receives all that must stay the same */
     size_t word_count;
+    bool weight_moved; /* receives whether any is not where it was bound */
 } o8_footprint;
 
 typedef struct reader {
@@ -37,7 +38,8 @@ typedef struct reader {
 
 enum { SLOTS_AHEAD = 6, STATES_AHEAD = 4, LINE = 64, IMPL_LINES = 4, STORAGE_LINES = 2 };
 
-static void prefetch(const o8_slot *slot) {
+/* gcc drops a call of a function that only prefetches, unless it has inlined it. */
+__attribute__((always_inline)) static inline void prefetch(const o8_slot *slot) {
     __builtin_prefetch(slot->object);
     __builtin_prefetch(slot->storage_ref);
     __builtin_prefetch(slot->storage_object);
@@ -94,6 +96,7 @@ static bool has_memory(const o8_footprint *footprint, PyObject *tensor, const dl
 /* Much quicker than has_memory(). */
 static bool is_as_bound(const o8_footprint *footprint, const o8_slot *slot, const void *address) {
     if (address != slot->address) return false;
+    if (!slot->storage_ref) return true;
     PyObject *storage = PyObject_CallObject(slot->storage_ref, NULL);
     bool is_same =
         storage && storage != footprint->none && PyObject_Size(storage) == slot->storage_bytes;
@@ -139,17 +142,21 @@ static bool read_state(reader *r, PyObject *state) {
 /* The three lists and `tensors` have an entry for each parameter. Fills the words, and points the
  * tensors at the weights and gradients. False if a tensor lacks memory, if the words are too
  * many or too few, or if a Python exception was set. */
-O8_API bool o8_python_read_footprint(const o8_footprint *footprint, PyObject *weights,
-                                     PyObject *grads, PyObject *states, o8_tensor *tensors) {
+O8_API bool o8_python_read_footprint(o8_footprint *footprint, PyObject *weights, PyObject *grads,
+                                     PyObject *states, o8_tensor *tensors) {
     reader r = {footprint, footprint->slots, footprint->slots + footprint->slot_count,
                 footprint->words, footprint->words + footprint->word_count};
     ssize_t count = PyObject_Size(states);
+    footprint->weight_moved = false;
     for (ssize_t i = 0; r.slot < r.slots_end; i++) {
         if (i + STATES_AHEAD < count) __builtin_prefetch(PyList_GetItem(states, i + STATES_AHEAD));
+        const o8_slot *weight = r.slot;
         if (!read_tensor(&r, PyList_GetItem(weights, i), &tensors[i].weight) ||
             !read_tensor(&r, PyList_GetItem(grads, i), &tensors[i].grad) ||
             !read_state(&r, PyList_GetItem(states, i)))
             return false;
+        if (!weight->is_wrapper && tensors[i].weight != weight->address)
+            footprint->weight_moved = true;
     }
     return r.word == r.words_end;
 }

@@ -56,6 +56,10 @@ class Batch:
         pick = self.pick
         return self._footprint.match(pick(params), pick(grads), pick(states), self._tensors)
 
+    @property
+    def weight_moved(self) -> bool:
+        return self._footprint.weight_moved
+
     def _refuse_overlaps(self, params: ByPosition) -> None:
         weights = self.pick(params)
         addresses = [local(each).data_ptr() for each in weights]

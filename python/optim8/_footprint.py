@@ -11,7 +11,7 @@ import torch
 
 from . import _library as lib
 from . import _native
-from ._entries import ParamState
+from ._entries import HEADER, ParamState
 from ._geometry import is_wrapper, local
 from ._native import Slot
 
@@ -52,14 +52,14 @@ class Footprint:
     ) -> "Footprint":
         tensors = [weight, grad, *map(state.__getitem__, keys)]
         slots = (Slot * len(tensors))(Slot(), Slot(), *map(Slot, keys))
-        for slot, tensor in zip(slots, tensors, strict=True):
+        for slot, slot_key, tensor in zip(slots, (None, None, *keys), tensors, strict=True):
             if (part := local(tensor)) is not tensor:
                 slot.unwrap = _LOCAL_PART
             slot.is_wrapper = is_wrapper(part)
             slot.object, slot.impl = id(part), part._cdata
-            storage = part.untyped_storage()
-            slot.address, slot.storage_ref = part.data_ptr(), weakref.ref(storage)
-            slot.storage_bytes = storage.nbytes()
+            slot.address, storage = part.data_ptr(), part.untyped_storage()
+            if slot_key not in HEADER[1:]:  # they lie behind step
+                slot.storage_ref, slot.storage_bytes = weakref.ref(storage), storage.nbytes()
             slot.storage_object, slot.storage = id(storage), storage._cdata
         layouts = sum(2 + 2 * local(each).dim() for each in tensors)
         blank = bytes(_WORD * (layouts + 1 + len(keys)))  # with the state's size and addresses
@@ -76,6 +76,11 @@ class Footprint:
             [part._owner for part in parts],
             [part._placements[0] for part in parts],
         )
+
+    @property
+    def weight_moved(self) -> bool:
+        """Whether the latest match found one elsewhere than where it was bound."""
+        return bool(self._record.weight_moved)
 
     def match(
         self,

@@ -34,6 +34,7 @@ class Footprint(ctypes.Structure):
         ("slot_count", c_size_t),
         ("words", c_void_p),
         ("word_count", c_size_t),
+        ("weight_moved", c_bool),
     )
 
 

@@ -103,6 +103,7 @@ class Stepper:
         self._batches_are_for: object = None
         self._empty: list[int] = []  # positions that the batches leave out for having no elements
 
+        self._may_have_ties = True
         self._steps = 0
         self._stepped_alone: set[int] = set()  # positions, in the latest backward pass
 
@@ -155,14 +156,6 @@ class Stepper:
         for position in tie[1:]:
             grads[position] = None
 
-    def _join_ties(
-        self, groups: list[Group], params: list[torch.Tensor], grads: list[torch.Tensor | None]
-    ) -> list[Tie]:
-        ties = ties_in(params) if len(params) > 1 else []
-        for tie in ties:
-            self._join(groups, tie, params, grads)
-        return ties
-
     def _binding_for(
         self, groups: list[Group], states: States, place: Place, grad: torch.Tensor
     ) -> Binding:
@@ -176,16 +169,10 @@ class Stepper:
             self._bindings[position], states[param] = binding, state
         return binding
 
-    def _gather(
-        self,
-        groups: list[Group],
-        states: States,
-        places: list[Place],
-        params: ByPosition,
-        grads: ByPosition,
-        state_at: ByPosition,
-    ) -> list[Batch]:
-        """First trusts the bindings there are, since checking them all at once is much faster."""
+    def _reuse(
+        self, places: list[Place], params: ByPosition, grads: ByPosition, state_at: ByPosition
+    ) -> list[Batch] | None:
+        """Of the bindings there are, if they all hold. Checking them at once is much faster."""
         trusted = [
             binding
             for position, group_index, _ in places
@@ -196,6 +183,16 @@ class Stepper:
             batches = batches_of(trusted)
             if all(batch.follow(params, grads, state_at) for batch in batches):
                 return batches
+        return None
+
+    def _bind(
+        self,
+        groups: list[Group],
+        states: States,
+        places: list[Place],
+        params: ByPosition,
+        grads: ByPosition,
+    ) -> list[Batch]:
         batches = batches_of(
             [self._binding_for(groups, states, place, grads[place[0]]) for place in places]
         )
@@ -210,7 +207,9 @@ class Stepper:
         states: States,
         params: list[torch.Tensor],
         grads: list[torch.Tensor | None],
-    ) -> None:
+        may_bind: bool,
+    ) -> bool:
+        """False if that takes new bindings, which it may not make."""
         state_at = _states_of(states, params)
         has_grad = list(map(is_not, grads, repeat(None)))
         needed_for = (has_grad, self._group_sizes, self._options.copy())
@@ -219,14 +218,40 @@ class Stepper:
             and not any(params[i].numel() for i in self._empty)
             and all(batch.follow(params, grads, state_at) for batch in self._batches)
         ):
-            return
+            return True
         self._batches_are_for = None  # in case binding fails
         places = list(compress(self._places, has_grad))
         self._empty = [position for position, _, _ in places if not params[position].numel()]
         if self._empty:
             places = [place for place in places if params[place[0]].numel()]
-        self._batches = self._gather(groups, states, places, params, grads, state_at)
-        self._batches_are_for = needed_for
+        batches = self._reuse(places, params, grads, state_at)
+        if batches is None:
+            if not may_bind:
+                return False
+            batches = self._bind(groups, states, places, params, grads)
+        self._batches, self._batches_are_for = batches, needed_for
+        return True
+
+    def _set_up(
+        self,
+        groups: list[Group],
+        states: States,
+        params: list[torch.Tensor],
+        grads: list[torch.Tensor | None],
+    ) -> list[Tie]:
+        """Looking for ties takes time, and none can appear unless a weight moves or is bound."""
+        if not self._may_have_ties and self._update_batches(
+            groups, states, params, grads, may_bind=False
+        ):
+            self._may_have_ties = any(batch.weight_moved for batch in self._batches)
+            if not self._may_have_ties:
+                return []
+        self._may_have_ties, ties = True, ties_in(params)
+        for tie in ties:
+            self._join(groups, tie, params, grads)
+        self._update_batches(groups, states, params, grads, may_bind=True)
+        self._may_have_ties = bool(ties) or any(batch.weight_moved for batch in self._batches)
+        return ties
 
     def _run(
         self,
@@ -269,8 +294,7 @@ class Stepper:
         if was_unscaled and any(getattr(param, "main_grad", None) is not None for param in params):
             raise ValueError("GradScaler.unscale_() has left main_grad scaled: use loss_scale")
         self._follow_sizes(groups)
-        ties = self._join_ties(groups, params, grads)
-        self._update_batches(groups, states, params, grads)
+        ties = self._set_up(groups, states, params, grads)
         if len(self._batches) > 1 and needs_all_gradients(options[0].config):
             raise ValueError(
                 "max_grad_norm, skip_nonfinite and loss_scale need all parameters on one device, "
@@ -314,8 +338,10 @@ class Stepper:
             self._steps += 1
             self._stepped_alone.clear()
         self._stepped_alone.add(position)
+        self._may_have_ties = True
         params, grads, state_at = {position: param}, {position: grad}, {position: states.get(param)}
-        (batch,) = self._gather(groups, states, [place], params, grads, state_at)
+        reused = self._reuse([place], params, grads, state_at)
+        (batch,) = reused or self._bind(groups, states, [place], params, grads)
         options.set_lr(group["lr"], batch.device)
         self._run(groups, batch, lib.Config.from_buffer_copy(options.config), params, grads)
         self.runners[batch.device].warn_of_nonfinite(self._steps)

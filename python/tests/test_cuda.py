@@ -109,7 +109,7 @@ def test_the_warning_comes_late_and_nothing_waits_for_it():
 
 def test_grad_scaler_does_not_wait():
     (param,) = on_gpu([constant_param()])
-    optimizer, scaler = build("Adam", [param]), torch.amp.GradScaler()
+    optimizer, scaler = build("Adam", [param], fused=True), torch.amp.GradScaler()
     for context in (contextlib.nullcontext, behind_slow_work):
         scaler.scale(param.sum()).backward()
         with context():

@@ -68,7 +68,7 @@ def test_a_gradient_that_they_share_counts_once():
 
 def test_they_may_be_tied_and_untied_during_a_run():
     first, second = constant_param(), constant_param()
-    step_with(optimizer := optim8.SGD([first, second], lr=1), 1)
+    step_with(optimizer := optim8.SGD([first, second], lr=1), 0.5, steps=2)
     second.data = first.data
     step_with(optimizer, 1)
     second.data = second.data.clone()
