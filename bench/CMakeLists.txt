@@ -23,7 +23,7 @@ if(O8_BUILD_TESTS)
   add_test(NAME bench_against
            COMMAND o8_bench_against --size 8K --repeats 3 $<TARGET_FILE:optim8_shared>)
   set_tests_properties(bench_against PROPERTIES
-                       PASS_REGULAR_EXPRESSION "bf16 +dynamic .* equal" FAIL_REGULAR_EXPRESSION differ)
+                       PASS_REGULAR_EXPRESSION "bf16 +adamw-dynamic .* equal" FAIL_REGULAR_EXPRESSION differ)
   add_test(NAME bench_checkpoint COMMAND o8_bench_checkpoint --megabytes 16 --threads 1)
   set(check_report -DBENCH=$<TARGET_FILE:o8_bench> -P ${CMAKE_CURRENT_SOURCE_DIR}/check_report.cmake)
   add_test(NAME bench_report COMMAND ${CMAKE_COMMAND} -DDEVICE=cpu ${check_report})

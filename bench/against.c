@@ -1,5 +1,5 @@
-/* Times this build's CPU step beside another build's, in one process and on tensors in cache, where
- * arithmetic is the limit. */
+/* Times this build's CPU step beside another build's, in one process. By default the tensors fit
+ * in the cache, where arithmetic is the limit. */
 #include "fail.h"
 #include "settings.h"
 
@@ -14,26 +14,46 @@ enum { GRADIENTS = 2, WARM_UP_STEPS = 20 };
 
 static const char usage[] =
     "Usage: o8_bench_against [OPTION]... LIBRARY\n"
-    "Times AdamW on one CPU thread, in turns with LIBRARY, the liboptim8.so of another commit.\n"
+    "Times steps on the CPU, in turns with LIBRARY, the liboptim8.so of another commit.\n"
     "Prints medians over the turns: ns a parameter, and this build's time as a share of the\n"
     "other's and of its own on rows of 4096.\n"
     "\n"
     "  --size N     parameters, rounded down to whole rows (default 256K)\n"
+    "  --threads N  (default 1)\n"
     "  --isa NAME   CPU kernels: best (default), portable, avx2, avx512 or neon\n"
     "  --repeats N  turns (default 1001)\n";
 
-/* The first row length of each dtype and codec is the even one. */
-static const struct contest {
-    o8_dtype dtype;
+enum { EVEN = 4096 };
+
+typedef struct contest {
+    const char *name;
+    o8_rule rule;
+    int state_bits;
     o8_codec codec;
+    bool clips;
     int row_length;
-} contests[] = {{O8_F32, O8_CODEC_ADAPTIVE, 4096},  {O8_F32, O8_CODEC_ADAPTIVE, 50257},
-                {O8_F32, O8_CODEC_ADAPTIVE, 4099},  {O8_F32, O8_CODEC_ADAPTIVE, 1023},
-                {O8_F32, O8_CODEC_ADAPTIVE, 257},   {O8_F32, O8_CODEC_ADAPTIVE, 77},
-                {O8_BF16, O8_CODEC_ADAPTIVE, 4096}, {O8_BF16, O8_CODEC_ADAPTIVE, 50257},
-                {O8_BF16, O8_CODEC_ADAPTIVE, 4099}, {O8_BF16, O8_CODEC_ADAPTIVE, 1023},
-                {O8_BF16, O8_CODEC_ADAPTIVE, 257},  {O8_BF16, O8_CODEC_ADAPTIVE, 77},
-                {O8_F32, O8_CODEC_DYNAMIC, 4096},   {O8_BF16, O8_CODEC_DYNAMIC, 4096}};
+} contest;
+
+/* Each runs with fp32 and with bf16 weights. */
+static const contest contests[] = {{"adamw", O8_ADAMW, 8, O8_CODEC_ADAPTIVE, false, EVEN},
+                                   {"adamw", O8_ADAMW, 8, O8_CODEC_ADAPTIVE, false, 50257},
+                                   {"adamw", O8_ADAMW, 8, O8_CODEC_ADAPTIVE, false, 4099},
+                                   {"adamw", O8_ADAMW, 8, O8_CODEC_ADAPTIVE, false, 1023},
+                                   {"adamw", O8_ADAMW, 8, O8_CODEC_ADAPTIVE, false, 257},
+                                   {"adamw", O8_ADAMW, 8, O8_CODEC_ADAPTIVE, false, 77},
+                                   {"adamw-clip", O8_ADAMW, 8, O8_CODEC_ADAPTIVE, true, EVEN},
+                                   {"adamw-32bit", O8_ADAMW, 32, O8_CODEC_ADAPTIVE, false, EVEN},
+                                   {"rmsprop", O8_RMSPROP, 8, O8_CODEC_ADAPTIVE, false, EVEN},
+                                   {"sgd-momentum", O8_SGD, 8, O8_CODEC_ADAPTIVE, false, EVEN},
+                                   {"lion", O8_LION, 8, O8_CODEC_ADAPTIVE, false, EVEN},
+                                   {"adamw-dynamic", O8_ADAMW, 8, O8_CODEC_DYNAMIC, false, EVEN}};
+
+typedef struct conditions {
+    o8_device device;
+    o8_dtype dtype;
+    int64_t size;
+    int turns;
+} conditions;
 
 #define FUNCTIONS(X)                                                                               \
     X(o8_optimizer_create)                                                                         \
@@ -89,19 +109,20 @@ static double time_step(const runner *self, int turn) {
     return (omp_get_wtime() - start) * 1e9 / (double)self->size;
 }
 
-static runner start_runner(const library *calls, struct contest contest, o8_isa isa, int64_t size) {
-    const int64_t rows = size > contest.row_length ? size / contest.row_length : 1;
-    runner self = {.calls = calls, .size = (size_t)(rows * contest.row_length)};
-    self.bytes = self.size * (contest.dtype == O8_F32 ? 4 : 2);
-    self.weight = random_array(&self, contest.dtype, GRADIENTS);
-    for (int i = 0; i < GRADIENTS; i++) self.grads[i] = random_array(&self, contest.dtype, i);
-    o8_options options = o8_default_options(O8_ADAMW);
-    options.codec = contest.codec;
-    options.state_bits = 8;
+static runner start_runner(const library *calls, contest timed, conditions run) {
+    const int64_t rows = run.size > timed.row_length ? run.size / timed.row_length : 1;
+    runner self = {.calls = calls, .size = (size_t)(rows * timed.row_length)};
+    self.bytes = self.size * (run.dtype == O8_F32 ? 4 : 2);
+    self.weight = random_array(&self, run.dtype, GRADIENTS);
+    for (int i = 0; i < GRADIENTS; i++) self.grads[i] = random_array(&self, run.dtype, i);
+    o8_options options = o8_default_options(timed.rule);
+    if (timed.rule == O8_SGD) options.momentum = 0.9;
+    options.codec = timed.codec;
+    options.state_bits = timed.state_bits;
     o8_config config = o8_default_config();
-    config.device = (o8_device){.threads = 1, .isa = isa};
-    o8_tensor tensor =
-        o8_make_tensor(NULL, self.weight, NULL, contest.dtype, rows, contest.row_length);
+    config.device = run.device;
+    config.max_grad_norm = timed.clips ? 1 : 0;
+    o8_tensor tensor = o8_make_tensor(NULL, self.weight, NULL, run.dtype, rows, timed.row_length);
     check(&self, calls->o8_optimizer_create(&self.optimizer, &options, &config));
     check(&self, calls->o8_optimizer_add_tensor(self.optimizer, 0, &tensor, NULL));
     for (int step = 0; step < WARM_UP_STEPS; step++) time_step(&self, step);
@@ -118,14 +139,15 @@ static int ascending(const void *a, const void *b) {
     return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
 }
 
-static void run_contest(const library *other, struct contest contest, o8_isa isa, int64_t size,
-                        int turns) {
+static void run_contest(const library *other, contest timed, conditions run) {
 #define OWN(name) name,
     static const library own = {FUNCTIONS(OWN)};
-    const struct contest even = {contest.dtype, contest.codec, contests[0].row_length};
-    const runner theirs = start_runner(other, contest, isa, size);
-    const runner ours = start_runner(&own, contest, isa, size);
-    const runner on_even_rows = start_runner(&own, even, isa, size);
+    contest even = timed;
+    even.row_length = EVEN;
+    const int turns = run.turns;
+    const runner theirs = start_runner(other, timed, run);
+    const runner ours = start_runner(&own, timed, run);
+    const runner on_even_rows = start_runner(&own, even, run);
     enum { THEIRS, OURS, OVER_THEIRS, OVER_EVEN, COLUMNS };
     double(*samples)[turns] = allocate_zeroed(COLUMNS, sizeof *samples);
     for (int turn = 0; turn < turns; turn++) {
@@ -134,8 +156,7 @@ static void run_contest(const library *other, struct contest contest, o8_isa isa
         samples[OVER_THEIRS][turn] = samples[OURS][turn] / samples[THEIRS][turn];
         samples[OVER_EVEN][turn] = samples[OURS][turn] / time_step(&on_even_rows, turn);
     }
-    printf("%-7s %-8s %6d", o8_dtype_name(contest.dtype), o8_codec_name(contest.codec),
-           contest.row_length);
+    printf("%-7s %-13s %6d", o8_dtype_name(run.dtype), timed.name, timed.row_length);
     for (int column = 0; column < COLUMNS; column++) {
         qsort(samples[column], (size_t)turns, sizeof(double), ascending);
         printf(" %9.3f", samples[column][turns / 2]);
@@ -148,27 +169,26 @@ static void run_contest(const library *other, struct contest contest, o8_isa isa
 }
 
 int main(int argc, char **argv) {
-    static const struct option options[] = {{"size", required_argument, NULL, 's'},
-                                            {"isa", required_argument, NULL, 'i'},
-                                            {"repeats", required_argument, NULL, 'r'},
-                                            {"help", no_argument, NULL, 'h'},
-                                            {NULL, 0, NULL, 0}};
-    int64_t size = 256 << 10;
-    int turns = 1001;
-    o8_isa isa = O8_ISA_BEST;
+    static const struct option options[] = {
+        {"size", required_argument, NULL, 's'}, {"threads", required_argument, NULL, 't'},
+        {"isa", required_argument, NULL, 'i'},  {"repeats", required_argument, NULL, 'r'},
+        {"help", no_argument, NULL, 'h'},       {NULL, 0, NULL, 0}};
+    conditions run = {.device = {.threads = 1}, .size = 256 << 10, .turns = 1001};
     for (int flag; (flag = getopt_long(argc, argv, "", options, NULL)) != -1;) {
         switch (flag) {
-        case 's': size = parse_count("size", optarg, INT32_MAX); break;
-        case 'i': isa = parse_isa(optarg); break;
-        case 'r': turns = (int)parse_count("repeats", optarg, 1 << 20); break;
+        case 's': run.size = parse_count("size", optarg, INT32_MAX); break;
+        case 'i': run.device.isa = parse_isa(optarg); break;
+        case 't': run.device.threads = (int)parse_count("threads", optarg, 4096); break;
+        case 'r': run.turns = (int)parse_count("repeats", optarg, 1 << 20); break;
         case 'h': fputs(usage, stdout); return EXIT_SUCCESS;
         default: fail("see --help");
         }
     }
     if (argc - optind != 1) fail("name one library; see --help");
     const library other = open_library(argv[optind]);
-    puts("weights codec      rows  other ns   this ns  of other   of 4096  weights' bits");
-    for (size_t i = 0; i < sizeof contests / sizeof *contests; i++)
-        run_contest(&other, contests[i], isa, size, turns);
+    puts("weights case            rows  other ns   this ns  of other   of 4096  weights' bits");
+    for (run.dtype = O8_F32; run.dtype <= O8_BF16; run.dtype++)
+        for (size_t i = 0; i < sizeof contests / sizeof *contests; i++)
+            run_contest(&other, contests[i], run);
     return EXIT_SUCCESS;
 }

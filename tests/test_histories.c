@@ -60,6 +60,52 @@ START_TEST(centered_rmsprop_sees_the_variance_of_a_steady_gradient) {
 }
 END_TEST
 
+/* Errors of single updates, which do not cancel as those of the sum do. A row of 3 has one scale.
+ */
+static const struct {
+    const char *name;
+    double decades, dead_scale, most[2];
+} uneven_blocks[] = {{"a dead unit", 0, 1e-9, {0.135, 0.041}},
+                     {"rows spread by a decade", 1, 1, {0.12, 0.5}},
+                     {"rows spread by two", 2, 1, {0.36, 0.9}}};
+
+START_TEST(uneven_blocks_have_the_stated_error) {
+    enum { LENGTH = 24 * O8_BLOCK_SIZE, STEPS = 4000, COUNTED = 2000 };
+    int kind = _i / 2;
+    o8_options options = plain_adamw();
+    options.codec = _i % 2;
+    describe_case("%s, %s", uneven_blocks[kind].name, o8_codec_name(options.codec));
+    rig *r = rig_new(CORE);
+    o8_tensor tensor = shaped(O8_F32, LENGTH / 3, 3);
+    const slot *coded = rig_add(r, options, tensor);
+    tensor.state_bits = 32;
+    const slot *exact = rig_add(r, options, tensor);
+    double *scale = array_read(coded->grad), *grad = array_read(coded->grad);
+    double *update = array_read(coded->grad), *exact_update = array_read(coded->grad);
+    rng noise = {5};
+    for (int i = 0; i < LENGTH; i++)
+        scale[i] = i % 3 ? scale[i - 1]
+                         : 1e-3 * pow(10, uneven_blocks[kind].decades * random_normal(&noise));
+    for (int i = 0; i < LENGTH; i += O8_BLOCK_SIZE) scale[i] *= uneven_blocks[kind].dead_scale;
+    double error = 0, size = 0;
+    for (int step = 0; step < STEPS; step++) {
+        for (int i = 0; i < LENGTH; i++) grad[i] = scale[i] * random_normal(&noise);
+        for (int k = 0; k < 2; k++) {
+            array_write(r->slots[k]->grad, grad);
+            slot_fill(r->slots[k], 0);
+        }
+        rig_step(r);
+        if (step < STEPS - COUNTED) continue;
+        array_read_into(coded->weight, update);
+        array_read_into(exact->weight, exact_update);
+        error = hypot(error, distance(update, exact_update, LENGTH));
+        size = hypot(size, distance(exact_update, NULL, LENGTH));
+    }
+    report("error %.1f%%", 100 * error / size);
+    REQUIRE_AT_MOST(error / size, uneven_blocks[kind].most[options.codec]);
+}
+END_TEST
+
 static const double neighbours[] = {10, 100, 1e3, 1e4};
 
 /* Each block's first element is the large one. The rest get a gradient, steady or noisy, whose size
@@ -103,6 +149,7 @@ START_TEST(a_large_neighbour_biases_no_rule) {
 END_TEST
 
 SUITE(histories) {
+    add_test(suite, uneven_blocks_have_the_stated_error, 2 * COUNT(uneven_blocks), LONG);
     add_test(suite, a_large_neighbour_biases_no_rule, 2 * COUNT(neighbours) * path_count(), LONG);
     add_test(suite, dither_does_not_resonate_with_a_cycled_data_set, COUNT(periods), LONG);
     add_test(suite, a_silent_element_costs_its_block_a_bounded_error, 1, SLOW);
