@@ -10,7 +10,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { GRADIENTS = 2, WARM_UP_STEPS = 20 };
+enum { GRADIENTS = 2, WARM_UP_STEPS = 6, DRAWN = 262139 /* values, which then repeat */ };
 
 static const char usage[] =
     "Usage: o8_bench_against [OPTION]... LIBRARY\n"
@@ -30,23 +30,24 @@ typedef struct contest {
     o8_rule rule;
     int state_bits;
     o8_codec codec;
-    bool clips;
+    enum { PLAIN, CLIPS, EARLY } feature; /* EARLY: from the first step on */
     int row_length;
 } contest;
 
 /* Each runs with fp32 and with bf16 weights. */
-static const contest contests[] = {{"adamw", O8_ADAMW, 8, O8_CODEC_ADAPTIVE, false, EVEN},
-                                   {"adamw", O8_ADAMW, 8, O8_CODEC_ADAPTIVE, false, 50257},
-                                   {"adamw", O8_ADAMW, 8, O8_CODEC_ADAPTIVE, false, 4099},
-                                   {"adamw", O8_ADAMW, 8, O8_CODEC_ADAPTIVE, false, 1023},
-                                   {"adamw", O8_ADAMW, 8, O8_CODEC_ADAPTIVE, false, 257},
-                                   {"adamw", O8_ADAMW, 8, O8_CODEC_ADAPTIVE, false, 77},
-                                   {"adamw-clip", O8_ADAMW, 8, O8_CODEC_ADAPTIVE, true, EVEN},
-                                   {"adamw-32bit", O8_ADAMW, 32, O8_CODEC_ADAPTIVE, false, EVEN},
-                                   {"rmsprop", O8_RMSPROP, 8, O8_CODEC_ADAPTIVE, false, EVEN},
-                                   {"sgd-momentum", O8_SGD, 8, O8_CODEC_ADAPTIVE, false, EVEN},
-                                   {"lion", O8_LION, 8, O8_CODEC_ADAPTIVE, false, EVEN},
-                                   {"adamw-dynamic", O8_ADAMW, 8, O8_CODEC_DYNAMIC, false, EVEN}};
+static const contest contests[] = {{"adamw", O8_ADAMW, 8, O8_CODEC_ADAPTIVE, PLAIN, EVEN},
+                                   {"adamw", O8_ADAMW, 8, O8_CODEC_ADAPTIVE, PLAIN, 50257},
+                                   {"adamw", O8_ADAMW, 8, O8_CODEC_ADAPTIVE, PLAIN, 4099},
+                                   {"adamw", O8_ADAMW, 8, O8_CODEC_ADAPTIVE, PLAIN, 1023},
+                                   {"adamw", O8_ADAMW, 8, O8_CODEC_ADAPTIVE, PLAIN, 257},
+                                   {"adamw", O8_ADAMW, 8, O8_CODEC_ADAPTIVE, PLAIN, 77},
+                                   {"adamw-early", O8_ADAMW, 8, O8_CODEC_ADAPTIVE, EARLY, EVEN},
+                                   {"adamw-clip", O8_ADAMW, 8, O8_CODEC_ADAPTIVE, CLIPS, EVEN},
+                                   {"adamw-32bit", O8_ADAMW, 32, O8_CODEC_ADAPTIVE, PLAIN, EVEN},
+                                   {"rmsprop", O8_RMSPROP, 8, O8_CODEC_ADAPTIVE, PLAIN, EVEN},
+                                   {"sgd-momentum", O8_SGD, 8, O8_CODEC_ADAPTIVE, PLAIN, EVEN},
+                                   {"lion", O8_LION, 8, O8_CODEC_ADAPTIVE, PLAIN, EVEN},
+                                   {"adamw-dynamic", O8_ADAMW, 8, O8_CODEC_DYNAMIC, PLAIN, EVEN}};
 
 typedef struct conditions {
     o8_device device;
@@ -58,6 +59,7 @@ typedef struct conditions {
 #define FUNCTIONS(X)                                                                               \
     X(o8_optimizer_create)                                                                         \
     X(o8_optimizer_add_tensor)                                                                     \
+    X(o8_optimizer_param)                                                                          \
     X(o8_optimizer_set_grad) X(o8_optimizer_step) X(o8_optimizer_destroy) X(o8_last_error)
 
 typedef struct library {
@@ -94,6 +96,10 @@ static void *random_array(const runner *self, o8_dtype dtype, unsigned short see
     char *array = aligned_alloc(64, self->bytes / 64 * 64 + 64);
     if (!array) fail("out of memory for %zu bytes", self->bytes);
     for (size_t i = 0; i < self->size; i++) {
+        if (i >= DRAWN) {
+            memcpy(array + i * width, array + (i - DRAWN) * width, width);
+            continue;
+        }
         const float scale = (float)exp(-4 * erand48(state));
         const float value = scale * (float)(erand48(state) - 0.5);
         memcpy(array + i * width, (const char *)&value + sizeof value - width, width);
@@ -121,11 +127,15 @@ static runner start_runner(const library *calls, contest timed, conditions run) 
     options.state_bits = timed.state_bits;
     o8_config config = o8_default_config();
     config.device = run.device;
-    config.max_grad_norm = timed.clips ? 1 : 0;
+    config.max_grad_norm = timed.feature == CLIPS ? 1 : 0;
     o8_tensor tensor = o8_make_tensor(NULL, self.weight, NULL, run.dtype, rows, timed.row_length);
     check(&self, calls->o8_optimizer_create(&self.optimizer, &options, &config));
     check(&self, calls->o8_optimizer_add_tensor(self.optimizer, 0, &tensor, NULL));
     for (int step = 0; step < WARM_UP_STEPS; step++) time_step(&self, step);
+    /* 16-bit weights take more arithmetic in a tensor's first 1024 steps. */
+    o8_param param;
+    check(&self, calls->o8_optimizer_param(self.optimizer, 0, &param));
+    if (timed.feature != EARLY) ((o8_state_header *)param.state->header.data)->step += 1024;
     return self;
 }
 
@@ -151,10 +161,17 @@ static void run_contest(const library *other, contest timed, conditions run) {
     enum { THEIRS, OURS, OVER_THEIRS, OVER_EVEN, COLUMNS };
     double(*samples)[turns] = allocate_zeroed(COLUMNS, sizeof *samples);
     for (int turn = 0; turn < turns; turn++) {
-        samples[THEIRS][turn] = time_step(&theirs, turn);
-        samples[OURS][turn] = time_step(&ours, turn);
-        samples[OVER_THEIRS][turn] = samples[OURS][turn] / samples[THEIRS][turn];
-        samples[OVER_EVEN][turn] = samples[OURS][turn] / time_step(&on_even_rows, turn);
+        /* What ran just before makes a difference, so all six orders take turns. */
+        const runner *const runners[] = {&theirs, &ours, &on_even_rows};
+        double ns[3];
+        for (int k = 0; k < 3; k++) {
+            const int next = (turn % 2 ? turn + 3 - k : turn + k) % 3;
+            ns[next] = time_step(runners[next], turn);
+        }
+        samples[THEIRS][turn] = ns[0];
+        samples[OURS][turn] = ns[1];
+        samples[OVER_THEIRS][turn] = ns[1] / ns[0];
+        samples[OVER_EVEN][turn] = ns[1] / ns[2];
     }
     printf("%-7s %-13s %6d", o8_dtype_name(run.dtype), timed.name, timed.row_length);
     for (int column = 0; column < COLUMNS; column++) {

@@ -77,6 +77,27 @@ O8_FN bool o8_state_is_direction(const o8_rule_spec *rule, const o8_formats *for
     return rule->follows_mean && formats->state[1].form == O8_AS_RATIO;
 }
 
+O8_FN int o8_batch_of(const o8_formats *formats) {
+    return o8_scaled_states(formats) ? O8_BATCH : 1;
+}
+
+/* The two loops share the prefetching, so that memory is never idle. */
+O8_FN void o8_prefetch_for_first_loop(const o8_operands *operands, o8_place place) {
+    const o8_formats *formats = &operands->formats;
+    o8_prefetch_chunk(operands->grad.data, o8_float_width(&operands->grad), place.at, 0);
+    O8_EACH_STATE(formats->count,
+                  o8_prefetch_chunk(operands->state.values[s],
+                                    o8_code_width(formats->state[s].code), place.at, 0));
+}
+
+O8_FN void o8_prefetch_for_second_loop(const o8_operands *operands, o8_place place) {
+    const o8_floats *weight = &operands->weight;
+    const int lag = o8_batch_of(&operands->formats) * O8_BLOCK_SIZE;
+    const int extra_width = o8_extra_width(weight->rounding);
+    o8_prefetch_chunk(weight->data, o8_float_width(weight), place.at, lag);
+    if (extra_width) o8_prefetch_chunk(weight->extra, extra_width, place.at, lag);
+}
+
 O8_FN int o8_chunk_length(o8_place place) { return o8_is_whole(place) ? O8_CHUNK : place.left; }
 
 /* False if a gradient is known to be bad. Moves the weights' dither on. */
@@ -85,7 +106,8 @@ O8_FN bool o8_compute_chunk(const o8_rule_spec *rule, const o8_operands *operand
                             o8_extents *extents) {
     o8_element elements[O8_PACK];
     o8_f unused[O8_PACK];
-    o8_load_chunk(elements, operands, decoders, place);
+    o8_prefetch_for_first_loop(operands, place);
+    o8_load_chunk(elements, operands, decoders, o8_without_prefetch(place));
     o8_dither_weights(chunk->weight_dither, operands, *dither, place, elements);
     *dither = o8_dither_after(*dither, o8_chunk_length(place));
     bool all_finite = o8_shows_bad_grads(rule) || o8_all_finite(elements);
@@ -120,9 +142,10 @@ O8_FN void o8_write_chunk(const o8_rule_spec *rule, const o8_operands *operands,
                           const o8_waiting_block *block, unsigned chunk, o8_place place,
                           const o8_encoders *encoders) {
     const o8_pending *pending = &block->chunk[chunk].state;
+    o8_prefetch_for_second_loop(operands, place);
     if (O8_LIKELY(!block->has_moved)) {
         o8_f weight[O8_PACK];
-        o8_load_floats(weight, &operands->weight, o8_already_cached(place));
+        o8_load_floats(weight, &operands->weight, o8_without_prefetch(place));
         O8_EACH_VECTOR (i)
             weight[i] = o8_move(weight[i],
                                 o8_state_is_direction(rule, &operands->formats)
@@ -148,7 +171,7 @@ O8_FN void o8_apply(const o8_plan *plan, uint32_t job, int64_t first_block, int 
     o8_dither weight_dither = o8_dither_of(&operands, O8_WEIGHT_QUANTITY, cursor.at);
     o8_writer writer = {cursor, o8_state_dither_of(&operands, cursor.at), plan->config.zero_grad};
 
-    const int batch = o8_scaled_states(formats) ? O8_BATCH : 1;
+    const int batch = o8_batch_of(formats);
     o8_waiting_block blocks[O8_BATCH];
     o8_extents extents[O8_BATCH];
     o8_scales scales = O8_ZERO;

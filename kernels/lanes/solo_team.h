@@ -26,11 +26,13 @@ O8_FN void o8_assume_global(const void *address) { (void)address; }
 typedef struct o8_place {
     int64_t at; /* its first element */
     int left; /* elements from there to the end of the block; fewer than a chunk at a ragged end */
-    bool is_cached; /* it has just been read, so there is nothing to prefetch */
+    bool prefetches; /* o8_fetch() does, unless the caller sees to that */
 } o8_place;
 
-O8_FN o8_place o8_place_at(int64_t at, int left) { return (o8_place){at, left, false}; }
-O8_FN o8_place o8_already_cached(o8_place place) { return (o8_place){place.at, place.left, true}; }
+O8_FN o8_place o8_place_at(int64_t at, int left) { return (o8_place){at, left, true}; }
+O8_FN o8_place o8_without_prefetch(o8_place place) {
+    return (o8_place){place.at, place.left, false};
+}
 
 O8_FN o8_place o8_regular_place_at(int64_t at) { return o8_place_at(at, O8_CHUNK); }
 O8_FN bool o8_has_elements(o8_place place) { return place.left > 0; }
@@ -69,7 +71,7 @@ typedef struct o8_staging {
 
 /* The hardware's prefetch pauses at page ends and while a block is being written. These go to the
  * second level, which can wait for more lines at once than the first. */
-enum { O8_PREFETCH_ELEMENTS = 1024 };
+enum { O8_PREFETCH_ELEMENTS = 3072 };
 
 O8_FN bool o8_is_whole(o8_place place) {
     return O8_CHUNK == 1 || O8_LIKELY(place.left >= O8_CHUNK);
@@ -80,12 +82,18 @@ O8_FN void o8_prefetch(const void *address, int bytes_ahead) {
     __builtin_prefetch((const void *)((uintptr_t)address + (uintptr_t)bytes_ahead), 0, 2);
 }
 
-O8_FN void o8_fetch(o8_staging *staging, const void *array, int width, o8_place place) {
-    const char *source = (const char *)array + place.at * width;
+/* The chunk that lies O8_PREFETCH_ELEMENTS and `further` past element `at`. */
+O8_FN void o8_prefetch_chunk(const void *array, int width, int64_t at, int further) {
     O8_UNROLL
     for (int line = 0; line < 4 * O8_CHUNK; line += 64)
-        if (!place.is_cached && line < width * O8_CHUNK)
-            o8_prefetch(source, O8_PREFETCH_ELEMENTS * width + line);
+        if (line < width * O8_CHUNK)
+            o8_prefetch((const char *)array + at * width,
+                        (O8_PREFETCH_ELEMENTS + further) * width + line);
+}
+
+O8_FN void o8_fetch(o8_staging *staging, const void *array, int width, o8_place place) {
+    const char *source = (const char *)array + place.at * width;
+    if (place.prefetches) o8_prefetch_chunk(array, width, place.at, 0);
     if (!o8_is_whole(place)) o8_copy_in(staging->padded, source, width, place.left);
 }
 

@@ -74,6 +74,10 @@ O8_FN o8_dither o8_dither_of(const o8_operands *operands, int quantity, int64_t 
 O8_FN void o8_dither_weights(o8_u *values, const o8_operands *operands, o8_dither dither,
                              o8_place place, const o8_element *elements) {
     if (!o8_is_dithered(&operands->weight)) return;
+    if (O8_WIDTH > 1 && !operands->keys.gradient_mixer) { /* on a GPU a branch would cost as much */
+        O8_EACH_VECTOR (i) values[i] = o8_dither_at(dither, place, i);
+        return;
+    }
     O8_EACH_VECTOR (i)
         values[i] = o8_mixed_dither_at(dither, o8_dither_base(&operands->weight), place, i,
                                        o8_bits(elements[i].grad) * operands->keys.gradient_mixer);
