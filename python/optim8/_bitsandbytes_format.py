@@ -53,10 +53,11 @@ def is_state(saved: ParamState) -> bool:
 
 
 def is_group(saved: Group, rule: str) -> bool:
-    """For a dict without state. Only bitsandbytes gives these rules betas, or Adam no amsgrad."""
-    return "betas" in saved and (
-        rule in _PACKED_IN_BETAS or (rule.startswith("adam") and "amsgrad" not in saved)
-    )
+    """For a dict without state. Only bitsandbytes gives these rules betas, or Adam no amsgrad.
+    Beside torch's maximize, such betas are the user's own."""
+    if rule in _PACKED_IN_BETAS:
+        return "betas" in saved and "maximize" not in saved
+    return "betas" in saved and rule.startswith("adam") and "amsgrad" not in saved
 
 
 def _warn_of_other_rule(rule: str) -> None:

@@ -332,6 +332,16 @@ def test_a_group_key_that_is_another_rules_option_is_the_users_own(rule):
     assert same_bits(train(resumed, [2]), train(build(rule, random_params()), 3))
 
 
+@pytest.mark.parametrize("rule", ["SGD", "RMSprop"])
+def test_betas_in_a_group_of_torchs_do_not_pass_for_those_of_bitsandbytes(rule):
+    group = {"params": random_params(), "betas": (0.8, 0.95)}
+    theirs = getattr(torch.optim, rule)([group], momentum=0.5)
+    ours = getattr(optim8, rule)(train(theirs, 1))
+    ours.load_state_dict(theirs.state_dict())
+    for key in group.keys() & {"betas", "momentum", "alpha"}:
+        assert ours.param_groups[0][key] == group[key]
+
+
 def test_such_keys_come_from_torch_and_go_back():
     theirs = torch.optim.AdamW([{"params": random_params(), "alpha": 16, "momentum": "slow"}])
     ours = optim8.AdamW8bit(train(theirs, 1))
