@@ -36,6 +36,11 @@ _OPTIONAL_DTYPES = {"residual": (torch.int8, torch.uint8), "history": (torch.int
 # The library writes behind `step`, which is safe only in memory that was made for a header.
 _header_storages: "weakref.WeakSet[torch.UntypedStorage]" = weakref.WeakSet()
 
+# What the description of each attached state said, by the storage of its `format`.
+_descriptions: "weakref.WeakKeyDictionary[torch.UntypedStorage, list[int]]" = (
+    weakref.WeakKeyDictionary()
+)
+
 
 def has_codes(state: ParamState) -> bool:
     return not CODE_KEYS.isdisjoint(state)
@@ -132,6 +137,26 @@ def description(codec: int, order: tuple[int, ...]) -> ParamState:
         rank = rank * (len(order) - index) + sum(later < dim for later in order[index:])
     numbers = zip(DESCRIPTION, (FORMAT, codec, rank), strict=True)
     return {key: torch.tensor(number, device="cpu") for key, number in numbers}
+
+
+def remember_description(state: ParamState) -> None:
+    if isinstance(version := state["format"], torch.Tensor):
+        _descriptions[local(version).untyped_storage()] = [int(state[key]) for key in DESCRIPTION]
+
+
+def is_description_zeroed(state: ParamState) -> bool:
+    """Code that resets an optimizer zeroes every tensor of its state."""
+    return has_codes(state) and all(
+        isinstance(each := state.get(key), torch.Tensor) and not each.any() for key in DESCRIPTION
+    )
+
+
+def restore_description(state: ParamState) -> None:
+    """Steps do not read it, so they go on in the coding that it named before it was zeroed."""
+    if is_description_zeroed(state):
+        numbers = _descriptions.get(local(state["format"]).untyped_storage(), ())
+        for key, number in zip(DESCRIPTION, numbers, strict=False):
+            state[key].fill_(number)
 
 
 def read_description(state: ParamState, dims: int, name: str) -> tuple[int, tuple[int, ...]]:

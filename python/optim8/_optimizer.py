@@ -10,7 +10,7 @@ from torch.optim.optimizer import ParamsT
 
 from . import _library as lib
 from . import _overlay, _state_dict, _step_state
-from ._entries import read_header, split
+from ._entries import read_header, restore_description, split
 from ._geometry import local
 from ._hooks import wrapped_when_watched
 from ._options import (
@@ -196,8 +196,14 @@ class Optimizer(torch.optim.Optimizer):
     def _saved_step_state(self) -> list[int]:
         return self._main_runner().saved() if self._stepper.runners else _step_state.FRESH
 
+    def _restore_descriptions(self) -> None:
+        for key, state in self.state.items():
+            if isinstance(key, torch.Tensor):
+                restore_description(state)
+
     def state_dict(self) -> StateDict:
         """Tensors and plain values only. As in torch.optim, the tensors are the live ones."""
+        self._restore_descriptions()
 
         def complete(_: torch.optim.Optimizer, state_dict: StateDict) -> None:
             states, groups = state_dict["state"], state_dict["param_groups"]
@@ -238,6 +244,7 @@ class Optimizer(torch.optim.Optimizer):
             super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
+        self._restore_descriptions()
         return super().__getstate__() | {_step_state.KEY: self._saved_step_state()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -16,9 +16,12 @@ from ._entries import (
     coded_names,
     description,
     has_header,
+    is_description_zeroed,
     new_header,
     read_description,
     read_header,
+    remember_description,
+    restore_description,
     split,
 )
 from ._format_1 import upgraded
@@ -136,6 +139,8 @@ class Layout:
         if not has_header(state, device):
             state |= self._header(read_header(state, self.geometry.name))
         self.state.header.data = state["step"].data_ptr()
+        if self.has_codes:
+            remember_description(state)
 
     def check(self) -> None:
         """Refuses an attached state that no step could have written."""
@@ -263,8 +268,11 @@ def _converted(own: ParamState, layout: Layout, rule: str) -> ParamState:
 
 def conformed(state: ParamState, layout: Layout, rule: str) -> ParamState:
     """An attached state: the entries given if they fit, or else fresh or converted ones. It writes
-    to nothing that it is given."""
+    to nothing that it is given, but for a description that was zeroed."""
     name = layout.geometry.name
+    restore_description(state)
+    if is_description_zeroed(state) and "scales" in state and not local(state["scales"]).any():
+        state = state | description(layout.state.codec, layout.geometry.order)  # zero in any coding
     own, kept = split(upgraded(state, layout.geometry.param.dim(), name), rule)
     if _MOMENTUM in own and _MOMENTUM not in layout.names:  # as in torch, it waits for its return
         kept[_MOMENTUM] = own.pop(_MOMENTUM)

@@ -172,6 +172,22 @@ def test_the_callers_entries_are_saved_and_loaded(source, bits):
     assert [ours.state[each]["step"] for each in params] == [3, 3, 3, 1]
 
 
+@pytest.mark.parametrize("in_place", [True, False])
+@pytest.mark.parametrize("codec", ["adaptive", "dynamic"])
+def test_zeroing_every_tensor_of_the_state_starts_afresh(codec, in_place):
+    transposed = torch.nn.Parameter(torch.ones(300, 20).T)
+    (param,) = train(optimizer := optim8.AdamW8bit([transposed], codec=codec), 3)
+    state = optimizer.state[param]
+    for key, value in state.items():
+        state[key] = value.zero_() if in_place else torch.zeros_like(value)
+    fresh = optim8.AdamW8bit([copy.deepcopy(param)], codec=codec)
+    assert same_bits(train(optimizer, 3), train(fresh, 3))
+
+    resumed = optim8.AdamW8bit([copy.deepcopy(param)])
+    resumed.load_state_dict(through_file(optimizer.state_dict()))
+    assert same_bits(train(resumed, [3]), train(fresh, [3]))
+
+
 def test_another_rules_state_is_refused():
     train(adam := optim8.AdamW(random_params()), 1)
     for rule in ("SGD", "Lion", "RMSprop"):
