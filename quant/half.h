@@ -57,8 +57,12 @@ O8_FN o8_f o8_dither_for_f16(o8_f x, o8_u dither_plus_128) {
     const float gain = 0x1p-10F * (1 - 0x1p-13F);
     o8_f fraction =
         o8_fma(o8_from_bits(dither_plus_128), o8_splat(gain), o8_splat(0x1p-27F - 128 * gain));
-    o8_u binade = o8_max_u(o8_bits(x) & O8_INFINITY_BITS, o8_splat_u(O8_F16_MIN_NORMAL_BITS));
-    return o8_fma(fraction, o8_with_sign(o8_from_bits(binade), o8_bits(x)), x);
+    /* Its mantissa is x's or all ones, so one three-input operation gives the signed binade. */
+    o8_u size =
+        o8_bits(o8_max_abs(o8_from_bits(o8_splat_u(O8_F16_MIN_NORMAL_BITS | 0x7fffffU)), x));
+    o8_u sign = ~size & o8_bits(x);
+    o8_u binade = sign ^ ((sign ^ size) & o8_computed_once(o8_splat_u(O8_INFINITY_BITS)));
+    return o8_fma(fraction, o8_from_bits(binade), x);
 }
 
 O8_FN o8_u o8_round_half_to_even(o8_u half) { return half + 0x7fffU + (half >> 16 & 1U); }

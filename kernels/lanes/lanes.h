@@ -62,6 +62,16 @@
 #include "kernels/lanes/portable.h"
 #endif
 
+#ifndef O8_LANES_F64
+/* 1, -1, or a zero. */
+O8_FN o8_f o8_sign(o8_f x) {
+    const o8_f zero = o8_splat(0);
+    const o8_f size =
+        o8_select(o8_less(zero, o8_from_bits(o8_bits(x) & ~O8_SIGN_BIT)), o8_splat(1), zero);
+    return o8_from_bits(o8_bits(size) | (o8_bits(x) & O8_SIGN_BIT));
+}
+#endif
+
 #ifndef O8_ADDS_WITHIN_MIN_MAX
 #define O8_ADDS_WITHIN_MIN_MAX 0
 #endif

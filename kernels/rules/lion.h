@@ -23,9 +23,7 @@ O8_HOOK_FN o8_f o8_lion_update(o8_element *element, const o8_f *k, unsigned with
     o8_f *m = &element->state[0];
     o8_f blend = o8_average(*m, element->grad, k + O8_LION_BETA1);
     *m = o8_average(*m, element->grad, k + O8_LION_BETA2);
-    o8_f zero = o8_splat(0);
-    return o8_select(o8_less(zero, blend), o8_splat(1),
-                     o8_select(o8_less(blend, zero), o8_splat(-1), zero));
+    return o8_sign(blend);
 }
 
 O8_FN o8_rule_spec o8_lion_rule(unsigned with) {
