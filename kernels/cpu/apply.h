@@ -133,8 +133,8 @@ O8_FN bool o8_compute_block(const o8_rule_spec *rule, const o8_operands *operand
 
 /* Where the second loop has got to. The dither is that of its next chunk. */
 typedef struct o8_writer {
-    o8_cursor cursor;
     o8_state_dither state_dither;
+    o8_cursor cursor;
     bool zero_grad;
 } o8_writer;
 
@@ -169,7 +169,7 @@ O8_FN void o8_apply(const o8_plan *plan, uint32_t job, int64_t first_block, int 
     const o8_formats *formats = &operands.formats;
     o8_cursor cursor = o8_cursor_over(state, first_block, block_count);
     o8_dither weight_dither = o8_dither_of(&operands, O8_WEIGHT_QUANTITY, cursor.at);
-    o8_writer writer = {cursor, o8_state_dither_of(&operands, cursor.at), plan->config.zero_grad};
+    o8_writer writer = {o8_state_dither_of(&operands, cursor.at), cursor, plan->config.zero_grad};
 
     const int batch = o8_batch_of(formats);
     o8_waiting_block blocks[O8_BATCH];
