@@ -49,10 +49,12 @@ O8_FN o8_place o8_place_in(const o8_walk &walk, int chunk) {
                                            (uint32_t)walk.cursor.at + walk.lead);
 }
 
+// NOLINTBEGIN(bugprone-macro-parentheses): it declares the names
 #define O8_EACH_OWN_CHUNK(chunk, place, walk)                                                      \
     O8_UNROLL                                                                                      \
     for (int chunk = 0; (chunk) < O8_OWN_CHUNKS; (chunk)++)                                        \
         if (const o8_place place = o8_place_in(walk, chunk); o8_has_elements(place))
+// NOLINTEND(bugprone-macro-parentheses)
 
 // A thread that goes element by element waits for one array after the other. They are then in L2.
 O8_FN void o8_prefetch_next_block(o8_walk walk) {
