@@ -186,7 +186,7 @@ START_TEST(a_long_header_loads_or_is_refused_at_its_end_in_little_memory) {
         o8_tensor tensor = s->tensor;
         size_t group = 0;
         memset(name, 1, 1024);
-        (void)snprintf(name + 1020, 5, "%04d", i);
+        (void)snprintf(name + 1020, 5, "%04u", (unsigned)i % 10000);
         tensor.name = _i ? name : NULL;
         REQUIRE_OK(o8_optimizer_add_group(r->handle, &s->options, &group));
         REQUIRE_OK(o8_optimizer_add_tensor(r->handle, group, &tensor, NULL));
