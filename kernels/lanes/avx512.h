@@ -114,7 +114,7 @@ O8_FN void o8_copy_in(char *padded, const char *source, int width, int count) {
 O8_FN void o8_copy_out(char *target, const char *padded, int width, int count) {
     __mmask64 mask = (1ULL << count) - 1;
     O8_EACH_VECTOR (i) {
-        if (i >= width) break;
+        if (i >= width) continue;
         __m512i line = _mm512_loadu_si512(padded + 64 * i);
         if (width == 1) _mm512_mask_storeu_epi8(target, mask, line);
         if (width == 2) _mm512_mask_storeu_epi16(target + 64 * i, mask >> 32 * (i % 2), line);
