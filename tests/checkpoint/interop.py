@@ -26,7 +26,7 @@ class Checkpoint(unittest.TestCase):
         self.addCleanup(folder.cleanup)
         settings = {"O8_TEST_WRITE_GOLDEN": folder.name, "CK_RUN_SUITE": "golden"}
         subprocess.run([sys.argv[1]], env=os.environ | settings, check=True, capture_output=True)
-        self.path = Path(folder.name, "v1.safetensors")
+        self.path = Path(folder.name, "v2.safetensors")
         self.recorded = json.loads(self.path.with_suffix(".json").read_bytes())["tensors"]
         with safe_open(self.path, "numpy") as file:
             self.metadata = file.metadata()
@@ -50,7 +50,7 @@ class Checkpoint(unittest.TestCase):
         np.testing.assert_allclose(values.ravel()[[0, -1]], ends, rtol=tolerance, atol=0)
 
     def test_manifest(self) -> None:
-        self.assertEqual((self.metadata["version"], self.metadata["tensor_count"]), ("1", "9"))
+        self.assertEqual((self.metadata["version"], self.metadata["tensor_count"]), ("2", "9"))
         self.assertEqual(int(self.manifest["config"]["seed"]), 2**64 - 1)
         for tensor, recorded in zip(self.manifest["tensors"], self.recorded, strict=True):
             stated = self.manifest["groups"][tensor["group"]] | tensor
