@@ -2,21 +2,22 @@ find_package(OpenMP REQUIRED COMPONENTS C)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(JANSSON REQUIRED IMPORTED_TARGET jansson)
 
-add_library(o8_bench_common OBJECT fail.c settings.c)
+add_library(o8_bench_common OBJECT support/fail.c support/settings.c)
+target_include_directories(o8_bench_common PUBLIC .)
 target_link_libraries(o8_bench_common PUBLIC optim8::optim8)
 
-add_executable(o8_bench bare_loop.c cases.c machine_cpu.c main.c measure.c model.c report.c
-                        traffic.c)
+add_executable(o8_bench step/bare_loop.c step/cases.c step/machine_cpu.c step/main.c step/measure.c
+                        step/model.c step/report.c step/traffic.c)
 target_link_libraries(o8_bench PRIVATE o8_bench_common OpenMP::OpenMP_C PkgConfig::JANSSON m)
 if(TARGET o8_cuda_driver)
-  target_sources(o8_bench PRIVATE machine_cuda.c)
+  target_sources(o8_bench PRIVATE step/machine_cuda.c)
   target_link_libraries(o8_bench PRIVATE o8_cuda_driver)
 endif()
 
-add_executable(o8_bench_checkpoint checkpoint.c)
+add_executable(o8_bench_checkpoint checkpoint/main.c)
 target_link_libraries(o8_bench_checkpoint PRIVATE o8_bench_common OpenMP::OpenMP_C m)
 
-add_executable(o8_bench_against against.c)
+add_executable(o8_bench_against against/main.c)
 target_link_libraries(o8_bench_against PRIVATE o8_bench_common OpenMP::OpenMP_C m ${CMAKE_DL_LIBS})
 
 if(O8_BUILD_TESTS)
@@ -25,7 +26,8 @@ if(O8_BUILD_TESTS)
   set_tests_properties(bench_against PROPERTIES
                        PASS_REGULAR_EXPRESSION "bf16 +adamw-dynamic .* equal" FAIL_REGULAR_EXPRESSION differ)
   add_test(NAME bench_checkpoint COMMAND o8_bench_checkpoint --megabytes 16 --threads 1)
-  set(check_report -DBENCH=$<TARGET_FILE:o8_bench> -P ${CMAKE_CURRENT_SOURCE_DIR}/check_report.cmake)
+  set(check_report -DBENCH=$<TARGET_FILE:o8_bench>
+                   -P ${CMAKE_CURRENT_SOURCE_DIR}/step/check_report.cmake)
   add_test(NAME bench_report COMMAND ${CMAKE_COMMAND} -DDEVICE=cpu ${check_report})
   set_tests_properties(bench_report PROPERTIES LABELS examples ENVIRONMENT OMP_WAIT_POLICY=passive)
   if(O8_BUILD_STANDIN)

@@ -23,6 +23,15 @@ typedef struct o8_session {
     const char *failure; /* set with each status other than O8_OK */
 } o8_session;
 
+typedef void (*o8_range_fn)(const void *context, int64_t first, int64_t end);
+
+typedef struct o8_loop {
+    o8_range_fn body;
+    const void *context;
+    int64_t count;
+    int64_t grain; /* the fewest items that are worth another thread */
+} o8_loop;
+
 struct o8_backend {
     o8_status (*open)(o8_session *session);
     void (*close)(o8_session *session);
@@ -43,12 +52,15 @@ struct o8_backend {
     /* Queues a copy of the step's table, whose size is a multiple of 8, and is done with `table`
      * when it returns. NULL where kernels read host memory. */
     o8_status (*upload)(o8_session *session, void *target, const void *table, size_t bytes);
-    /* `slots` is plan->slots in host memory. */
+    /* `ranges` is plan->ranges in host memory. */
     o8_status (*run)(o8_session *session, o8_phase phase, const o8_plan *plan,
-                     const o8_slot *slots);
+                     const o8_tile_range *ranges);
     o8_status (*convert)(o8_session *session, const o8_conversion *conversion);
     /* Runs an O8_CHECK with a counter of the back end's own. Waits for the stream. */
     o8_status (*count_rejects)(o8_session *session, const o8_conversion *trial, uint64_t *count);
+    /* Runs host code on the back end's threads, at most `most_threads` unless that is 0. NULL but
+     * on the CPU. */
+    void (*run_loop)(const o8_loop *loop, int most_threads);
 };
 
 extern const o8_backend o8_cpu_backend;

@@ -65,12 +65,12 @@ typedef struct o8_job {
 } o8_job;
 
 /* The jobs that have tiles, grouped by kernel. One more entry at the end holds the total. */
-typedef struct o8_slot {
+typedef struct o8_tile_range {
     int64_t first_tile;
     uint32_t job;
     uint16_t kernel;
     uint16_t variant;
-} o8_slot;
+} o8_tile_range;
 
 /* The coefficients that every rule has. Its own start at O8_RULE_COEFS. */
 enum {
@@ -109,12 +109,12 @@ enum { O8_SUMS = 2 }; /* for each job and round */
 
 typedef struct o8_plan {
     o8_config config;
-    uint32_t job_count, slot_count, options_count;
+    uint32_t job_count, range_count, options_count;
     bool measures_all; /* gradients, and not only those with a history */
     bool has_verdict;  /* otherwise nothing can scale or skip the whole step */
 
     const o8_job *jobs;
-    const o8_slot *slots;
+    const o8_tile_range *ranges;
     const o8_options *options;
     o8_step_state *step_state;
 

@@ -4,8 +4,8 @@
 #ifndef O8_QUANT_DITHER_H
 #define O8_QUANT_DITHER_H
 
-#include "kernels/lanes/chunk.h"
 #include "quant/dither_keys.h"
+#include "simd/chunk.h"
 
 /* For one chunk. The low 16 bits of `first` are u in its first vector. The high half is constant,
  * and chosen by the user. */

@@ -2,7 +2,7 @@
 #ifndef O8_QUANT_DITHER_KEYS_H
 #define O8_QUANT_DITHER_KEYS_H
 
-#include "kernels/lanes/inline.h"
+#include "simd/inline.h"
 
 #include <optim8/optim8.h>
 

@@ -4,7 +4,7 @@
 #ifndef O8_QUANT_HALF_H
 #define O8_QUANT_HALF_H
 
-#include "kernels/lanes/chunk.h"
+#include "simd/chunk.h"
 
 #include <optim8/optim8.h>
 

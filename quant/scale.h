@@ -3,8 +3,8 @@
 #ifndef O8_QUANT_SCALE_H
 #define O8_QUANT_SCALE_H
 
-#include "kernels/lanes/chunk.h"
-#include "kernels/lanes/roots.h"
+#include "simd/chunk.h"
+#include "simd/roots.h"
 
 /* Stored with the block. All zero makes every code decode to zero. */
 typedef struct o8_scale {

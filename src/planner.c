@@ -1,5 +1,5 @@
 #include "src/planner.h"
-#include "kernels/catalog.h"
+#include "kernels/phases/catalog.h"
 #include "src/error.h"
 #include "src/state.h"
 #include "src/tensor.h"
@@ -90,24 +90,24 @@ static int64_t tiles_of(const o8_job *job) {
 }
 
 /* A counting sort by kernel, so that CUDA launches each kernel once. */
-static uint32_t fill_slots(const o8_table *table, uint32_t job_count) {
+static uint32_t fill_ranges(const o8_table *table, uint32_t job_count) {
     uint32_t next[O8_KERNEL_COUNT + 1] = {0};
     for (uint32_t i = 0; i < job_count; i++)
         next[table->jobs[i].kernel + 1] += tiles_of(&table->jobs[i]) > 0;
     for (int kernel = 0; kernel < O8_KERNEL_COUNT; kernel++) next[kernel + 1] += next[kernel];
-    uint32_t slot_count = next[O8_KERNEL_COUNT];
+    uint32_t range_count = next[O8_KERNEL_COUNT];
     for (uint32_t i = 0; i < job_count; i++) {
         const o8_job *job = &table->jobs[i];
         if (tiles_of(job) > 0)
-            table->slots[next[job->kernel]++] = (o8_slot){0, i, job->kernel, job->variant};
+            table->ranges[next[job->kernel]++] = (o8_tile_range){0, i, job->kernel, job->variant};
     }
     int64_t tiles = 0;
-    for (o8_slot *slot = table->slots; slot < table->slots + slot_count; slot++) {
-        slot->first_tile = table->jobs[slot->job].first_tile = tiles;
-        tiles += tiles_of(&table->jobs[slot->job]);
+    for (o8_tile_range *range = table->ranges; range < table->ranges + range_count; range++) {
+        range->first_tile = table->jobs[range->job].first_tile = tiles;
+        tiles += tiles_of(&table->jobs[range->job]);
     }
-    table->slots[slot_count] = (o8_slot){.first_tile = tiles};
-    return slot_count;
+    table->ranges[range_count] = (o8_tile_range){.first_tile = tiles};
+    return range_count;
 }
 
 o8_status o8_fill_table(o8_plan *plan, o8_rounds *rounds, const o8_table *table,
@@ -119,6 +119,6 @@ o8_status o8_fill_table(o8_plan *plan, o8_rounds *rounds, const o8_table *table,
     planner self = {.plan = plan, .rounds = rounds, .table = table, .session = session};
     for (size_t i = 0; i < plan->job_count; i++)
         O8_TRY(o8_blame(fill_job(&self, &params[i], i), params[i].tensor, i));
-    plan->slot_count = fill_slots(table, plan->job_count);
+    plan->range_count = fill_ranges(table, plan->job_count);
     return O8_OK;
 }

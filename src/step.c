@@ -18,7 +18,7 @@ typedef struct step {
 } step;
 
 static o8_status run(step *self, o8_phase phase) {
-    return self->session.backend->run(&self->session, phase, &self->plan, self->table.slots);
+    return self->session.backend->run(&self->session, phase, &self->plan, self->table.ranges);
 }
 
 static o8_status measure(step *self, o8_phase tiles, o8_phase jobs, double *sums) {
@@ -54,7 +54,7 @@ static o8_status hand_over(step *self) {
         table = o8_table_in(self->workspace.device.data, self->plan.job_count);
     }
     self->plan.jobs = table.jobs;
-    self->plan.slots = table.slots;
+    self->plan.ranges = table.ranges;
     self->plan.options = table.options;
     o8_point_at_scratch(&self->plan, &self->workspace);
     return O8_OK;

@@ -4,13 +4,13 @@
 #include "src/tensor.h"
 
 static size_t table_bytes(size_t count) {
-    return count * (sizeof(o8_job) + sizeof(o8_options)) + (count + 1) * sizeof(o8_slot);
+    return count * (sizeof(o8_job) + sizeof(o8_options)) + (count + 1) * sizeof(o8_tile_range);
 }
 
 o8_table o8_table_in(void *buffer, size_t count) {
     o8_table table = {.jobs = buffer};
-    table.slots = (o8_slot *)(table.jobs + count);
-    table.options = (o8_options *)(table.slots + count + 1);
+    table.ranges = (o8_tile_range *)(table.jobs + count);
+    table.options = (o8_options *)(table.ranges + count + 1);
     return table;
 }
 

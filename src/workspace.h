@@ -9,7 +9,7 @@ enum { O8_MOST_TENSORS = 1 << 24 };
 /* The part of the plan that the host writes. It is one piece, which ends with the options. */
 typedef struct o8_table {
     o8_job *jobs;
-    o8_slot *slots;
+    o8_tile_range *ranges;
     o8_options *options;
 } o8_table;
 

@@ -1,4 +1,4 @@
-// The short sequences of kernels/lanes/roots.h and their watch, beside IEEE's root and quotient.
+// The short sequences of simd/roots.h and their watch, beside IEEE's root and quotient.
 #define O8_ON_CUDA
 #include "quant/codec.h"
 #include "tests/roots.h"

@@ -1,6 +1,6 @@
 import sys
 
-from command_line import ending_plainly
+from console.command_line import ending_plainly
 from training.text import corpus_of
 
 from .comparison import compare

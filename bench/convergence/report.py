@@ -5,7 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 from statistics import fmean, median
 
-from markdown_table import markdown_table
+from console.markdown_table import markdown_table
 
 from .comparison import Comparison
 from .contenders import BASELINE, RULES

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from command_line import ROOT, Number, positive
+from console.command_line import ROOT, Number, positive
 from training.text import add_text_option
 
 from .contenders import BASELINE, BITSANDBYTES, CONTENDERS, RULES

@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
-from command_line import ROOT, ending_plainly, parser_for, positive
+from console.command_line import ROOT, ending_plainly, parser_for, positive
 
 from . import machine, plot, table
 from .cases import CASES, SASS

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from command_line import ROOT
+from console.command_line import ROOT
 from optim8 import _library as lib
 
 from .cases import LEARNING_RATE, MAX_GRAD_NORM, MOMENTUM, WEIGHT_DECAY, Variant
@@ -26,7 +26,8 @@ ISA_AVX2 = 2
 def _bare_loop_library() -> ctypes.CDLL:
     """Compiled here, to go with whichever liboptim8.so the package has loaded."""
     ctypes.CDLL(lib.c._name, ctypes.RTLD_GLOBAL)
-    sources = [ROOT / "bench" / name for name in ("bare_loop.c", "traffic.c", "fail.c")]
+    names = ("step/bare_loop.c", "step/traffic.c", "support/fail.c")
+    sources = [f"-I{ROOT / 'bench'}", *(ROOT / "bench" / name for name in names)]
     flags = ["-O3", "-fopenmp", "-fPIC", "-shared", f"-I{ROOT / 'include'}"]
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "bare_loop.so")

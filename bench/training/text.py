@@ -6,7 +6,7 @@ from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
-from command_line import ROOT
+from console.command_line import ROOT
 
 MIN_CHARACTERS = 10_000
 BYTES = 256

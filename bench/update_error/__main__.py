@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from command_line import ROOT, ending_plainly, parser_for, positive
+from console.command_line import ROOT, ending_plainly, parser_for, positive
 from training.text import add_text_option, corpus_of
 
 from . import __doc__ as description

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from statistics import fmean
 
-from markdown_table import markdown_table
+from console.markdown_table import markdown_table
 
 from .measure import Result
 

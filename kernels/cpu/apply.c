@@ -1,4 +1,4 @@
-/* The kernels of kernels/catalog.h, compiled once for each instruction set. */
+/* The kernels of kernels/phases/catalog.h, compiled once for each instruction set. */
 #include "kernels/cpu/apply.h"
 #include "kernels/cpu/kernels.h"
 

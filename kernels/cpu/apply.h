@@ -1,5 +1,5 @@
 /* The apply phase on the CPU: decode, update, write the weight and encode, in one pass over memory.
- * This is the body of every o8_apply_ kernel that kernels/catalog.h names.
+ * This is the body of every o8_apply_ kernel that kernels/phases/catalog.h names.
  *
  * It goes over each block twice, within the cache. The first loop only reads and computes, and the
  * divider sets its pace. The second, a batch later, writes everything. So few operations wait for a

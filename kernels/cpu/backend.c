@@ -56,44 +56,44 @@ static void zero_gradients(const o8_job *job, int64_t first_block, int64_t end_b
 }
 
 /* Tiles are counted from the job's first. */
-static void run_tiles_of_slot(const phase_call *call, const o8_slot *slot, int64_t first,
-                              int64_t end) {
-    bool is_f64 = slot->kernel >= O8_FIRST_F64_KERNEL;
+static void run_tiles_of_range(const phase_call *call, const o8_tile_range *range, int64_t first,
+                               int64_t end) {
+    bool is_f64 = range->kernel >= O8_FIRST_F64_KERNEL;
     const o8_cpu_kernels *kernels = is_f64 ? &o8_kernels_f64 : call->kernels;
-    if (call->phase == O8_APPLY && !is_f64 && call->plan->decisions[slot->job].skip) {
+    if (call->phase == O8_APPLY && !is_f64 && call->plan->decisions[range->job].skip) {
         if (call->plan->config.zero_grad)
-            zero_gradients(&call->plan->jobs[slot->job], first * O8_TILE_BLOCKS,
+            zero_gradients(&call->plan->jobs[range->job], first * O8_TILE_BLOCKS,
                            end * O8_TILE_BLOCKS);
         return;
     }
     if (call->phase == O8_APPLY) {
-        kernels->apply[is_f64 ? slot->variant : slot->kernel](
-            call->plan, slot->job, first * O8_TILE_BLOCKS, (int)(end - first) * O8_TILE_BLOCKS);
+        kernels->apply[is_f64 ? range->variant : range->kernel](
+            call->plan, range->job, first * O8_TILE_BLOCKS, (int)(end - first) * O8_TILE_BLOCKS);
         return;
     }
     o8_measure_fn measure = call->phase == O8_MEASURE_GRADS ? kernels->measure_grad
-                                                            : kernels->measure_rule[slot->variant];
+                                                            : kernels->measure_rule[range->variant];
     for (int64_t tile = first; tile < end; tile++)
-        measure(call->plan, slot->job, tile * O8_TILE_BLOCKS);
+        measure(call->plan, range->job, tile * O8_TILE_BLOCKS);
 }
 
-static const o8_slot *slot_of_tile(const o8_plan *plan, int64_t tile) {
+static const o8_tile_range *range_of_tile(const o8_plan *plan, int64_t tile) {
     uint32_t first = 0;
-    for (uint32_t end = plan->slot_count; end - first > 1;) {
+    for (uint32_t end = plan->range_count; end - first > 1;) {
         uint32_t middle = first + (end - first) / 2;
-        if (plan->slots[middle].first_tile <= tile)
+        if (plan->ranges[middle].first_tile <= tile)
             first = middle;
         else
             end = middle;
     }
-    return &plan->slots[first];
+    return &plan->ranges[first];
 }
 
 static void run_tiles(const void *context, int64_t first, int64_t end) {
     const phase_call *call = context;
-    for (const o8_slot *slot = slot_of_tile(call->plan, first); first < end; slot++) {
-        int64_t stop = slot[1].first_tile < end ? slot[1].first_tile : end;
-        run_tiles_of_slot(call, slot, first - slot->first_tile, stop - slot->first_tile);
+    for (const o8_tile_range *range = range_of_tile(call->plan, first); first < end; range++) {
+        int64_t stop = range[1].first_tile < end ? range[1].first_tile : end;
+        run_tiles_of_range(call, range, first - range->first_tile, stop - range->first_tile);
         first = stop;
     }
 }
@@ -105,11 +105,11 @@ static void run_jobs(const void *context, int64_t first, int64_t end) {
 }
 
 static o8_status run(o8_session *session, o8_phase phase, const o8_plan *plan,
-                     const o8_slot *slots) {
+                     const o8_tile_range *ranges) {
     phase_call call = {session->cpu_kernels, plan, phase};
     o8_loop loop = {run_jobs, &call, o8_item_count(plan, phase), JOB_GRAIN};
     if (o8_runs_over_tiles(phase))
-        loop = (o8_loop){run_tiles, &call, slots[plan->slot_count].first_tile, TILE_GRAIN};
+        loop = (o8_loop){run_tiles, &call, ranges[plan->range_count].first_tile, TILE_GRAIN};
     o8_run_loop(&loop, session->device.threads);
     return O8_OK;
 }
@@ -149,4 +149,5 @@ const o8_backend o8_cpu_backend = {.open = o8_choose_isa,
                                    .wait = wait_for_all,
                                    .run = run,
                                    .convert = convert,
-                                   .count_rejects = count_rejects};
+                                   .count_rejects = count_rejects,
+                                   .run_loop = o8_run_loop};

@@ -3,7 +3,7 @@
 #define O8_CPU_KERNELS_H
 
 #include "kernels/backend.h"
-#include "kernels/catalog.h"
+#include "kernels/phases/catalog.h"
 
 typedef void (*o8_apply_fn)(const o8_plan *plan, uint32_t job, int64_t first_block,
                             int block_count);

@@ -1,5 +1,5 @@
-// The specialized kernels of kernels/catalog.h. Half a warp takes a block, so that a thread has two
-// chunks in flight, and one run of the scales' arithmetic serves two blocks.
+// The specialized kernels of kernels/phases/catalog.h. Half a warp takes a block, so that a thread
+// has two chunks in flight, and one run of the scales' arithmetic serves two blocks.
 #define O8_TEAM_THREADS 16
 #include "kernels/cuda/apply.cuh"
 

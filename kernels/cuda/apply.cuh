@@ -1,5 +1,5 @@
 // The apply phase on CUDA: decode, update, write the weight and encode, in one pass over memory.
-// This is the body of every o8_apply_ kernel that kernels/catalog.h names.
+// This is the body of every o8_apply_ kernel that kernels/phases/catalog.h names.
 //
 // A thread block takes a tile, and each team of threads takes some of its blocks, one in each turn
 // of the loop. Nothing is shared but the team's extents. docs/architecture.md says how to tune it.

@@ -1,4 +1,5 @@
-// The general kernels of kernels/catalog.h. A whole warp takes a block, which halves their code.
+// The general kernels of kernels/phases/catalog.h. A whole warp takes a block, which halves their
+// code.
 #include "kernels/cuda/apply.cuh"
 
 #define DEFINE_KERNEL(name, variant, storage)                                                      \

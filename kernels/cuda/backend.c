@@ -81,8 +81,8 @@ static o8_status upload(o8_session *session, void *target, const void *table, si
 }
 
 static o8_status run(o8_session *session, o8_phase phase, const o8_plan *plan,
-                     const o8_slot *slots) {
-    return check(session, o8_cuda_run(phase, plan, slots, session->stream));
+                     const o8_tile_range *ranges) {
+    return check(session, o8_cuda_run(phase, plan, ranges, session->stream));
 }
 
 static o8_status convert(o8_session *session, const o8_conversion *conversion) {

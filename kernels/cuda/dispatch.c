@@ -1,6 +1,6 @@
 #include "kernels/cuda/dispatch.h"
-#include "kernels/catalog.h"
 #include "kernels/cuda/fatbins.h"
+#include "kernels/phases/catalog.h"
 
 #include <string.h>
 
@@ -26,7 +26,7 @@ CUresult o8_cuda_upload(uint64_t *target, const uint64_t *words, size_t count, C
     return CUDA_SUCCESS;
 }
 
-static o8_cuda_kernel *tile_kernel(o8_phase phase, const o8_slot *slot) {
+static o8_cuda_kernel *tile_kernel(o8_phase phase, const o8_tile_range *range) {
 #define SPECIALIZED(name, ...) O8_CUDA_KERNEL(apply, name),
 #define GENERAL(name, ...) O8_CUDA_KERNEL(apply_general, name),
 #define GENERALS(variant, spec) O8_GENERAL_KERNELS_OF(GENERAL, variant)
@@ -38,18 +38,19 @@ static o8_cuda_kernel *tile_kernel(o8_phase phase, const o8_slot *slot) {
     static o8_cuda_kernel measure_rule[][2] = {O8_VARIANTS(MEASURE_ROW)};
     static o8_cuda_kernel measure_grads[] = {O8_CUDA_KERNEL(measure, o8_measure_grads),
                                              O8_CUDA_KERNEL(f64, o8_measure_grads_f64)};
-    if (phase == O8_APPLY) return &apply[slot->kernel];
-    bool is_f64 = slot->kernel >= O8_FIRST_F64_KERNEL;
+    if (phase == O8_APPLY) return &apply[range->kernel];
+    bool is_f64 = range->kernel >= O8_FIRST_F64_KERNEL;
     return phase == O8_MEASURE_GRADS ? &measure_grads[is_f64]
-                                     : &measure_rule[slot->variant][is_f64];
+                                     : &measure_rule[range->variant][is_f64];
 }
 
-static CUresult run_tiles(o8_phase phase, const o8_plan *plan, const o8_slot *slots,
+static CUresult run_tiles(o8_phase phase, const o8_plan *plan, const o8_tile_range *ranges,
                           CUstream stream) {
-    for (uint32_t first = 0, end = 0; first < plan->slot_count; first = end) {
-        o8_cuda_kernel *kernel = tile_kernel(phase, &slots[first]);
-        while (end < plan->slot_count && tile_kernel(phase, &slots[end]) == kernel) end++;
-        o8_tile_launch launch = {*plan, first, end, slots[first].first_tile, slots[end].first_tile};
+    for (uint32_t first = 0, end = 0; first < plan->range_count; first = end) {
+        o8_cuda_kernel *kernel = tile_kernel(phase, &ranges[first]);
+        while (end < plan->range_count && tile_kernel(phase, &ranges[end]) == kernel) end++;
+        o8_tile_launch launch = {*plan, first, end, ranges[first].first_tile,
+                                 ranges[end].first_tile};
         o8_cuda_grid grid = grid_for(launch.end_tile - launch.first_tile,
                                      phase == O8_APPLY ? 1 : O8_WARPS, O8_THREADS);
         O8_CUDA_TRY(o8_cuda_launch(kernel, grid, stream, &launch));
@@ -64,8 +65,9 @@ static CUresult run_items(o8_phase phase, const o8_plan *plan, CUstream stream) 
                           stream, &launch);
 }
 
-CUresult o8_cuda_run(o8_phase phase, const o8_plan *plan, const o8_slot *slots, CUstream stream) {
-    return o8_runs_over_tiles(phase) ? run_tiles(phase, plan, slots, stream)
+CUresult o8_cuda_run(o8_phase phase, const o8_plan *plan, const o8_tile_range *ranges,
+                     CUstream stream) {
+    return o8_runs_over_tiles(phase) ? run_tiles(phase, plan, ranges, stream)
                                      : run_items(phase, plan, stream);
 }
 

@@ -21,18 +21,18 @@ struct o8_work {
     int64_t first_block;
 };
 
-// Each lane tries a slot, so that a thousand tensors take two loads in a row.
+// Each lane tries a range, so that a thousand tensors take two loads in a row.
 O8_FN o8_work o8_work_of_tile(const o8_tile_launch &launch, int64_t tile) {
-    const o8_slot *slots = launch.plan.slots;
-    o8_assume_global(slots);
-    uint32_t first = launch.first_slot;
+    const o8_tile_range *ranges = launch.plan.ranges;
+    o8_assume_global(ranges);
+    uint32_t first = launch.first_range;
     O8_NO_UNROLL
-    for (uint32_t count = launch.end_slot - first; count > 1;) {
+    for (uint32_t count = launch.end_range - first; count > 1;) {
         count = (count + O8_WARP_SIZE - 1) / O8_WARP_SIZE;
-        uint32_t tried = min(first + threadIdx.x % O8_WARP_SIZE * count, launch.end_slot - 1);
-        first = o8_warp_reduce<o8_maximum>(slots[tried].first_tile <= tile ? tried : first);
+        uint32_t tried = min(first + threadIdx.x % O8_WARP_SIZE * count, launch.end_range - 1);
+        first = o8_warp_reduce<o8_maximum>(ranges[tried].first_tile <= tile ? tried : first);
     }
-    return {slots[first].job, (tile - slots[first].first_tile) * O8_TILE_BLOCKS};
+    return {ranges[first].job, (tile - ranges[first].first_tile) * O8_TILE_BLOCKS};
 }
 
 // The warp's O8_WARP_BLOCKS blocks of the thread block's tile.

@@ -22,20 +22,15 @@ enum {
     O8_REJECT_COUNTERS = 64
 };
 
-/* A chunk of bytes is one access of 8, and wider elements go 16 bytes at a time. */
-O8_HOST_FN bool o8_suits_vector_access(uintptr_t address, int width) {
-    return address % (width == 1 ? 8 : 16) == 0;
-}
-
 O8_HOST_FN bool o8_writes_floats(o8_storage storage, o8_floats weight) {
     return storage == O8_STORE_PLAIN || weight.dtype == O8_F32 ||
            weight.rounding == O8_ROUND_MASTER;
 }
 
-/* A run of slots that share a kernel. */
+/* A run of tile ranges that share a kernel. */
 typedef struct o8_tile_launch {
     o8_plan plan;
-    uint32_t first_slot, end_slot;
+    uint32_t first_range, end_range;
     int64_t first_tile, end_tile;
 } o8_tile_launch;
 

@@ -2,8 +2,8 @@
 #ifndef O8_PHASES_CURSOR_H
 #define O8_PHASES_CURSOR_H
 
-#include "kernels/lanes/lanes.h"
 #include "kernels/plan.h"
+#include "simd/lanes.h"
 
 /* Of one block, for each member of the team. */
 enum { O8_OWN_ELEMENTS = O8_BLOCK_SIZE / O8_TEAM, O8_OWN_CHUNKS = O8_OWN_ELEMENTS / O8_CHUNK };

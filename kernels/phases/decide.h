@@ -28,10 +28,10 @@ O8_FN void o8_sum_job(const o8_plan *plan, uint32_t job_index, o8_phase phase) {
                   first, o8_total_of_column(tile_sums + 1, tiles));
 }
 
-O8_FN void o8_let_rule_decide(o8_rule_spec spec, double *k, const o8_occasion *occasion,
+O8_FN void o8_let_rule_decide(o8_rule_spec spec, double *k, const o8_step_info *info,
                               const double *sums) {
-    spec.prepare(k, occasion);
-    if (spec.adjust && sums) spec.adjust(k, occasion, sums);
+    spec.prepare(k, info);
+    if (spec.adjust && sums) spec.adjust(k, info, sums);
 }
 
 O8_FN void o8_store_coefficients(o8_decision *decision, const double *k, bool as_double) {
@@ -93,7 +93,7 @@ O8_FN void o8_decide_job(const o8_plan *plan, uint32_t job_index, bool final) {
     }
 
     const o8_options *options = &plan->options[job->options];
-    const o8_occasion occasion = {options, job->header->step + 1};
+    const o8_step_info info = {options, job->header->step + 1};
     double scale = verdict.grad_scale;
     /* A shard that sits out still records the whole tensor's norm, as the others do. */
     if (job->history)
@@ -106,7 +106,7 @@ O8_FN void o8_decide_job(const o8_plan *plan, uint32_t job_index, bool final) {
         return;
     }
     decision->skip = false;
-    decision->keys = o8_dither_keys_of(plan->config.seed, job->id, occasion.step);
+    decision->keys = o8_dither_keys_of(plan->config.seed, job->id, info.step);
     double lr = options->lr_pointer ? *options->lr_pointer : options->lr;
     double k[O8_COEFS] = O8_ZERO;
     k[O8_GRAD_SCALE] = options->maximize ? -scale : scale;
@@ -119,7 +119,7 @@ O8_FN void o8_decide_job(const o8_plan *plan, uint32_t job_index, bool final) {
 
     const double *sums = final ? plan->rule_sums + (size_t)job_index * O8_SUMS : NULL;
 #define O8_DECIDE_CASE(name, spec)                                                                 \
-    case O8_VARIANT_##name: o8_let_rule_decide(spec, k, &occasion, sums); break;
+    case O8_VARIANT_##name: o8_let_rule_decide(spec, k, &info, sums); break;
     switch (job->variant) {
         O8_VARIANTS(O8_DECIDE_CASE)
     default: break;
@@ -127,7 +127,7 @@ O8_FN void o8_decide_job(const o8_plan *plan, uint32_t job_index, bool final) {
     if (k[O8_EPS] < O8_SMALLEST_EPS) k[O8_EPS] = O8_SMALLEST_EPS;
     o8_store_coefficients(decision, k, job->weight.dtype == O8_F64);
     if (!final) return;
-    job->header->step = occasion.step;
+    job->header->step = info.step;
     job->header->ratio_eps = k[O8_EPS];
 }
 

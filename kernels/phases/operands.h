@@ -2,7 +2,7 @@
 #ifndef O8_PHASES_OPERANDS_H
 #define O8_PHASES_OPERANDS_H
 
-#include "kernels/catalog.h"
+#include "kernels/phases/catalog.h"
 #include "kernels/phases/element.h"
 #include "kernels/phases/floats.h"
 #include "kernels/phases/state.h"

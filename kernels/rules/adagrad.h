@@ -11,9 +11,9 @@ O8_HOOK_FN void o8_adagrad_defaults(o8_options *options) {
     options->eps = 1e-10;
 }
 
-O8_HOOK_FN void o8_adagrad_prepare(double *k, const o8_occasion *occasion) {
-    k[O8_STEP] /= 1 + (double)(occasion->step - 1) * occasion->options->lr_decay;
-    k[O8_ADAGRAD_INITIAL] = occasion->options->initial_accumulator;
+O8_HOOK_FN void o8_adagrad_prepare(double *k, const o8_step_info *info) {
+    k[O8_STEP] /= 1 + (double)(info->step - 1) * info->options->lr_decay;
+    k[O8_ADAGRAD_INITIAL] = info->options->initial_accumulator;
 }
 
 O8_HOOK_FN o8_f o8_adagrad_update(o8_element *element, const o8_f *k, unsigned with) {

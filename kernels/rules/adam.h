@@ -20,23 +20,23 @@ O8_HOOK_FN void o8_adam_defaults(o8_options *options) {
 }
 
 /* m^ / (sqrt(v^) + eps) is a multiple of m / (sqrt(v) + a multiple of eps). Returns the first. */
-O8_FN double o8_adam_correct_bias(double *k, const o8_occasion *occasion) {
-    const o8_options *options = occasion->options;
-    double filled = o8_bias_correction(options->beta2, occasion->step);
+O8_FN double o8_adam_correct_bias(double *k, const o8_step_info *info) {
+    const o8_options *options = info->options;
+    double filled = o8_bias_correction(options->beta2, info->step);
     double root = sqrt(filled);
-    double correction = root / o8_bias_correction(options->beta1, occasion->step);
+    double correction = root / o8_bias_correction(options->beta1, info->step);
     o8_set_average(k + O8_ADAM_BETA1, options->beta1);
     o8_set_average(k + O8_ADAM_BETA2, options->beta2);
     /* An element that is left out keeps v^, or its later updates would be too large. */
-    if (occasion->step > 1)
-        k[O8_LEFT_OUT_GROWTH] = filled / o8_bias_correction(options->beta2, occasion->step - 1);
+    if (info->step > 1)
+        k[O8_LEFT_OUT_GROWTH] = filled / o8_bias_correction(options->beta2, info->step - 1);
     k[O8_EPS] *= root;
     k[O8_STEP] *= correction;
     return correction;
 }
 
-O8_HOOK_FN void o8_adam_prepare(double *k, const o8_occasion *occasion) {
-    o8_adam_correct_bias(k, occasion);
+O8_HOOK_FN void o8_adam_prepare(double *k, const o8_step_info *info) {
+    o8_adam_correct_bias(k, info);
 }
 
 O8_HOOK_FN o8_f o8_adam_update(o8_element *element, const o8_f *k, unsigned with) {

@@ -23,15 +23,15 @@ O8_FN double o8_ademamix_beta3(const o8_options *options, int64_t step) {
     return memory > 1.0 / 700 ? o8_exp(-1 / memory) : 0;
 }
 
-O8_HOOK_FN void o8_ademamix_prepare(double *k, const o8_occasion *occasion) {
-    const o8_options *options = occasion->options;
+O8_HOOK_FN void o8_ademamix_prepare(double *k, const o8_step_info *info) {
+    const o8_options *options = info->options;
     double alpha = options->alpha;
-    if (occasion->step < options->alpha_warmup)
-        alpha *= (double)occasion->step / (double)options->alpha_warmup;
-    o8_adam_correct_bias(k, occasion);
-    o8_set_average(k + O8_ADEMAMIX_BETA3, o8_ademamix_beta3(options, occasion->step));
+    if (info->step < options->alpha_warmup)
+        alpha *= (double)info->step / (double)options->alpha_warmup;
+    o8_adam_correct_bias(k, info);
+    o8_set_average(k + O8_ADEMAMIX_BETA3, o8_ademamix_beta3(options, info->step));
     /* The slow average gets no bias correction, so the one in the step size is undone. */
-    k[O8_ADEMAMIX_ALPHA] = alpha * o8_bias_correction(options->beta1, occasion->step);
+    k[O8_ADEMAMIX_ALPHA] = alpha * o8_bias_correction(options->beta1, info->step);
 }
 
 O8_HOOK_FN o8_f o8_ademamix_update(o8_element *element, const o8_f *k, unsigned with) {

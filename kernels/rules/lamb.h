@@ -12,9 +12,9 @@ O8_HOOK_FN void o8_lamb_defaults(o8_options *options) {
     options->weight_decay = 1e-2;
 }
 
-O8_HOOK_FN void o8_lamb_prepare(double *k, const o8_occasion *occasion) {
-    k[O8_LAMB_CORRECTION] = o8_adam_correct_bias(k, occasion);
-    k[O8_LAMB_DECAY] = occasion->options->weight_decay - k[O8_COUPLED_DECAY];
+O8_HOOK_FN void o8_lamb_prepare(double *k, const o8_step_info *info) {
+    k[O8_LAMB_CORRECTION] = o8_adam_correct_bias(k, info);
+    k[O8_LAMB_DECAY] = info->options->weight_decay - k[O8_COUPLED_DECAY];
 }
 
 O8_HOOK_FN void o8_lamb_measure(const o8_element *element, o8_f direction, const o8_f *k,
@@ -23,8 +23,8 @@ O8_HOOK_FN void o8_lamb_measure(const o8_element *element, o8_f direction, const
     terms[1] = o8_fma(k[O8_LAMB_DECAY], element->weight, k[O8_LAMB_CORRECTION] * direction);
 }
 
-O8_HOOK_FN void o8_lamb_adjust(double *k, const o8_occasion *occasion, const double *sums) {
-    (void)occasion;
+O8_HOOK_FN void o8_lamb_adjust(double *k, const o8_step_info *info, const double *sums) {
+    (void)info;
     double trust = sums[0] > 0 && sums[1] > 0 ? sqrt(sums[0]) / sqrt(sums[1]) : 1;
     k[O8_STEP] *= trust;
     k[O8_DECAY] *= trust;

@@ -19,12 +19,12 @@ O8_HOOK_FN void o8_lars_measure(const o8_element *element, o8_f direction, const
     terms[1] = element->bare_grad;
 }
 
-O8_HOOK_FN void o8_lars_adjust(double *k, const o8_occasion *occasion, const double *sums) {
+O8_HOOK_FN void o8_lars_adjust(double *k, const o8_step_info *info, const double *sums) {
     double weight_norm = sqrt(sums[0]);
     double grad_norm = sqrt(sums[1]);
     k[O8_LARS_TRUST] = 1;
     if (weight_norm > 0 && grad_norm > 0)
-        k[O8_LARS_TRUST] = occasion->options->trust_coefficient * weight_norm /
+        k[O8_LARS_TRUST] = info->options->trust_coefficient * weight_norm /
                            (grad_norm + k[O8_COUPLED_DECAY] * weight_norm);
 }
 

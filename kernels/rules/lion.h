@@ -13,9 +13,9 @@ O8_HOOK_FN void o8_lion_defaults(o8_options *options) {
     options->decoupled_weight_decay = true;
 }
 
-O8_HOOK_FN void o8_lion_prepare(double *k, const o8_occasion *occasion) {
-    o8_set_average(k + O8_LION_BETA1, occasion->options->beta1);
-    o8_set_average(k + O8_LION_BETA2, occasion->options->beta2);
+O8_HOOK_FN void o8_lion_prepare(double *k, const o8_step_info *info) {
+    o8_set_average(k + O8_LION_BETA1, info->options->beta1);
+    o8_set_average(k + O8_LION_BETA2, info->options->beta2);
 }
 
 O8_HOOK_FN o8_f o8_lion_update(o8_element *element, const o8_f *k, unsigned with) {

@@ -3,7 +3,7 @@
 #ifndef O8_RULES_POWERS_H
 #define O8_RULES_POWERS_H
 
-#include "kernels/lanes/inline.h"
+#include "simd/inline.h"
 
 /* 1 - beta^step, for 0 <= beta < 1. Squaring the distance from 1 avoids the cancellation. */
 O8_FN double o8_bias_correction(double beta, int64_t step) {

@@ -16,12 +16,12 @@ O8_HOOK_FN void o8_rmsprop_defaults(o8_options *options) {
     options->eps = 1e-8;
 }
 
-O8_HOOK_FN void o8_rmsprop_prepare(double *k, const o8_occasion *occasion) {
-    double alpha = occasion->options->alpha;
+O8_HOOK_FN void o8_rmsprop_prepare(double *k, const o8_step_info *info) {
+    double alpha = info->options->alpha;
     o8_set_average(k + O8_RMSPROP_ALPHA, alpha);
     k[O8_RMSPROP_VARIANCE] = alpha;
     k[O8_RMSPROP_VARIANCE + 1] = alpha * (1 - alpha);
-    k[O8_RMSPROP_MOMENTUM] = occasion->options->momentum;
+    k[O8_RMSPROP_MOMENTUM] = info->options->momentum;
 }
 
 O8_HOOK_FN o8_f o8_rmsprop_update(o8_element *element, const o8_f *k, unsigned with) {

@@ -6,10 +6,10 @@
 #ifndef O8_RULES_RULE_H
 #define O8_RULES_RULE_H
 
-#include "kernels/lanes/roots.h"
 #include "kernels/plan.h"
 #include "kernels/rules/powers.h"
 #include "quant/format.h"
+#include "simd/roots.h"
 
 /* The options that only some rules have. */
 enum {
@@ -34,10 +34,10 @@ typedef struct o8_element {
     o8_watch *watch; /* for o8_over_root() */
 } o8_element;
 
-typedef struct o8_occasion {
+typedef struct o8_step_info {
     const o8_options *options;
     int64_t step; /* the one being taken, from 1 */
-} o8_occasion;
+} o8_step_info;
 
 typedef struct o8_rule_spec {
     o8_rule rule;
@@ -52,14 +52,14 @@ typedef struct o8_rule_spec {
 
     void (*defaults)(o8_options *options);
     /* k[O8_STEP] arrives as the learning rate, and k[O8_EPS] as eps. */
-    void (*prepare)(double *k, const o8_occasion *occasion);
+    void (*prepare)(double *k, const o8_step_info *info);
     /* Advances the state and returns the direction. */
     o8_f (*update)(o8_element *element, const o8_f *k, unsigned with);
 
     /* For a rule that looks at the whole tensor first: `measure` sees each element after a trial
      * update and gives two terms, and `adjust` gets the sums of their squares. */
     void (*measure)(const o8_element *element, o8_f direction, const o8_f *k, o8_f *terms);
-    void (*adjust)(double *k, const o8_occasion *occasion, const double *sums);
+    void (*adjust)(double *k, const o8_step_info *info, const double *sums);
 } o8_rule_spec;
 
 O8_FN o8_rule_spec o8_new_rule(o8_rule rule, const char *name, unsigned has, unsigned with) {

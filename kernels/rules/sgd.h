@@ -12,10 +12,10 @@ enum {
 
 O8_HOOK_FN void o8_sgd_defaults(o8_options *options) { options->lr = 1e-3; }
 
-O8_HOOK_FN void o8_sgd_prepare(double *k, const o8_occasion *occasion) {
-    const o8_options *options = occasion->options;
+O8_HOOK_FN void o8_sgd_prepare(double *k, const o8_step_info *info) {
+    const o8_options *options = info->options;
     k[O8_SGD_MOMENTUM] = options->momentum;
-    k[O8_SGD_MOMENTUM + 1] = occasion->step == 1 ? 1 : 1 - options->dampening;
+    k[O8_SGD_MOMENTUM + 1] = info->step == 1 ? 1 : 1 - options->dampening;
     k[O8_SGD_BLEND] = options->nesterov ? options->momentum : 1;
     k[O8_SGD_BLEND + 1] = options->nesterov ? 1 : 0;
 }

@@ -21,10 +21,10 @@ O8_HOOK_FN void o8_stable_adamw_measure(const o8_element *element, o8_f directio
     terms[1] = o8_splat(1); /* counts the usable elements, over all shards */
 }
 
-O8_HOOK_FN void o8_stable_adamw_adjust(double *k, const o8_occasion *occasion, const double *sums) {
-    double correction = o8_bias_correction(occasion->options->beta2, occasion->step);
+O8_HOOK_FN void o8_stable_adamw_adjust(double *k, const o8_step_info *info, const double *sums) {
+    double correction = o8_bias_correction(info->options->beta2, info->step);
     double rms = sums[1] > 0 ? sqrt(sums[0] * correction / sums[1]) : 0;
-    double excess = rms / occasion->options->clip_thresh;
+    double excess = rms / info->options->clip_thresh;
     if (excess > 1) {
         k[O8_STEP] /= excess;
         k[O8_DECAY] /= excess;

@@ -49,7 +49,7 @@ static o8_status verify(loader *self) {
     self->staging = o8_new_staging(self->saved);
     if (!self->staging) return O8_NO_MEMORY;
     o8_status trial = reencode_all(self, true);
-    O8_TRY(o8_transfer(self->saved, O8_PASS_VERIFY, &self->session, self->staging));
+    O8_TRY(o8_transfer(self->saved, O8_TRANSFER_VERIFY, &self->session, self->staging));
     return trial;
 }
 
@@ -113,7 +113,7 @@ static void adopt(loader *self) {
 static o8_status fill(loader *self) {
     o8_session *session = &self->session;
     uint64_t verified = self->reencoder.digest;
-    O8_TRY(o8_transfer(self->saved, O8_PASS_READ, session, self->staging));
+    O8_TRY(o8_transfer(self->saved, O8_TRANSFER_READ, session, self->staging));
     O8_TRY(reencode_all(self, false));
     if (self->reencoder.digest != verified) return O8_REFUSE("it changed while it was read");
     for (size_t i = 0; i < self->optimizer->count; i++) {

@@ -56,7 +56,7 @@ o8_status o8_checkpoint_verify(const o8_checkpoint *checkpoint) {
     O8_TRY(o8_open(&host, (o8_device){.kind = O8_CPU}, NULL));
     void *staging = o8_new_staging(checkpoint);
     o8_status status =
-        staging ? o8_transfer(checkpoint, O8_PASS_VERIFY, &host, staging) : O8_NO_MEMORY;
+        staging ? o8_transfer(checkpoint, O8_TRANSFER_VERIFY, &host, staging) : O8_NO_MEMORY;
     free(staging);
     return o8_blame_contents(o8_close(&host, status), checkpoint->path);
 }

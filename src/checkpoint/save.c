@@ -40,7 +40,7 @@ static o8_status write_file(void *context, int file) {
     o8_checkpoint *checkpoint = &self->checkpoint;
     checkpoint->file = file;
     O8_TRY(o8_write_at(file, self->header, checkpoint->data_start, 0));
-    O8_TRY(o8_transfer(checkpoint, O8_PASS_WRITE, &self->session, self->staging));
+    O8_TRY(o8_transfer(checkpoint, O8_TRANSFER_WRITE, &self->session, self->staging));
     return o8_write_at(file, checkpoint->checksums,
                        checkpoint->array_count * sizeof *checkpoint->checksums,
                        checkpoint->data_start);

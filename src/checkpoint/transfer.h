@@ -4,17 +4,17 @@
 
 #include "src/checkpoint/checkpoint.h"
 
-typedef enum o8_pass {
-    O8_PASS_WRITE,  /* from the records' pointers; checks the contents and sets the checksums */
-    O8_PASS_VERIFY, /* checks contents and checksums */
-    O8_PASS_READ    /* to those of the records' pointers that are not NULL; checks the checksums */
-} o8_pass;
+typedef enum o8_transfer_mode {
+    O8_TRANSFER_WRITE,  /* from the records' pointers; checks the contents and sets the checksums */
+    O8_TRANSFER_VERIFY, /* checks contents and checksums */
+    O8_TRANSFER_READ /* to those of the records' pointers that are not NULL; checks the checksums */
+} o8_transfer_mode;
 
 /* The buffer, for free(). NULL without memory. */
 void *o8_new_staging(const o8_checkpoint *checkpoint);
 
 /* Allocates nothing. */
-o8_status o8_transfer(const o8_checkpoint *checkpoint, o8_pass pass, o8_session *session,
+o8_status o8_transfer(const o8_checkpoint *checkpoint, o8_transfer_mode mode, o8_session *session,
                       void *staging);
 
 #endif

@@ -1,0 +1,1 @@
+"""What the Python programs of bench/ share of reading options and printing."""

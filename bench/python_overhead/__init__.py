@@ -1,0 +1,1 @@
+"""What Python adds to a step: `python -m python_overhead`."""

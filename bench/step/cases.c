@@ -1,0 +1,151 @@
+#include "cases.h"
+
+#include "support/fail.h"
+
+#include <regex.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#define LENGTH(array) (sizeof(array) / sizeof *(array))
+
+/* A rule, with the options that change which state it keeps. */
+typedef struct variant {
+    o8_rule rule;
+    bool amsgrad, centered, momentum;
+} variant;
+
+static const variant variants[] = {
+    {.rule = O8_ADAMW},
+    {.rule = O8_ADAMW, .amsgrad = true},
+    {.rule = O8_ADAM},
+    {.rule = O8_RMSPROP},
+    {.rule = O8_RMSPROP, .centered = true},
+    {.rule = O8_RMSPROP, .momentum = true},
+    {.rule = O8_RMSPROP, .centered = true, .momentum = true},
+    {.rule = O8_SGD},
+    {.rule = O8_SGD, .momentum = true},
+    {.rule = O8_STABLE_ADAMW},
+    {.rule = O8_LION},
+    {.rule = O8_ADAGRAD},
+    {.rule = O8_ADEMAMIX},
+    {.rule = O8_LAMB},
+    {.rule = O8_LARS},
+};
+
+typedef struct state_form {
+    const char *name;
+    int bits;
+    o8_codec codec;
+} state_form;
+
+static const state_form state_32bit = {"32bit", 32, O8_CODEC_ADAPTIVE};
+static const state_form state_8bit = {"8bit", 8, O8_CODEC_ADAPTIVE};
+static const state_form state_dynamic = {"8bit-dynamic", 8, O8_CODEC_DYNAMIC};
+static const state_form state_64bit = {"64bit", 0, O8_CODEC_ADAPTIVE};
+static const state_form state_none = {"stateless", 0, O8_CODEC_ADAPTIVE};
+
+typedef struct feature {
+    const char *name;
+    o8_dtype dtype;
+    o8_rounding rounding;
+    bool f32_grad, clip_norm, percentile, loss_scale, dynamic_scale, zero_grad;
+} feature;
+
+static const feature adamw_features[] = {
+    {.name = "f32-grad", .dtype = O8_BF16, .f32_grad = true},
+    {.name = "f32-grad", .dtype = O8_F16, .f32_grad = true},
+    {.name = "nearest", .dtype = O8_BF16, .rounding = O8_ROUND_NEAREST},
+    {.name = "residual8", .dtype = O8_BF16, .rounding = O8_ROUND_RESIDUAL8},
+    {.name = "residual16", .dtype = O8_BF16, .rounding = O8_ROUND_RESIDUAL16},
+    {.name = "residual16", .dtype = O8_F16, .rounding = O8_ROUND_RESIDUAL16},
+    {.name = "master", .dtype = O8_BF16, .rounding = O8_ROUND_MASTER},
+    {.name = "clip-norm", .dtype = O8_F32, .clip_norm = true},
+    {.name = "clip-norm", .dtype = O8_BF16, .clip_norm = true},
+    {.name = "clip-percentile", .dtype = O8_F32, .percentile = true},
+    {.name = "loss-scale", .dtype = O8_F32, .loss_scale = true},
+    {.name = "dynamic-loss-scale", .dtype = O8_F16, .loss_scale = true, .dynamic_scale = true},
+    {.name = "zero-grad", .dtype = O8_F32, .zero_grad = true},
+};
+
+/* Rules that take sums of their own measure twice when they also clip. */
+static const feature two_rounds = {.name = "clip-norm", .dtype = O8_F32, .clip_norm = true};
+
+const char *dtype_name(o8_dtype dtype) {
+    static const char *const names[] = {
+        [O8_F32] = "f32", [O8_BF16] = "bf16", [O8_F16] = "f16", [O8_F64] = "f64"};
+    return names[dtype];
+}
+
+static void add_case(case_list *list, size_t baseline, const variant *rule, const state_form *state,
+                     const feature *with) {
+    bench_case added = {.options = o8_default_options(rule->rule),
+                        .config = o8_default_config(),
+                        .dtype = with->dtype,
+                        .grad_dtype = with->f32_grad ? O8_F32 : with->dtype,
+                        .baseline = baseline};
+    snprintf(added.name, sizeof added.name, "%s%s%s%s/%s/%s%s%s", o8_rule_name(rule->rule),
+             rule->amsgrad ? "-amsgrad" : "", rule->centered ? "-centered" : "",
+             rule->momentum ? "-momentum" : "", dtype_name(with->dtype), state->name,
+             with->name ? "/" : "", with->name ? with->name : "");
+    added.options.amsgrad = rule->amsgrad;
+    added.options.centered = rule->centered;
+    if (rule->momentum) added.options.momentum = 0.9;
+    added.options.state_bits = state->bits;
+    added.options.codec = state->codec;
+    added.options.rounding = with->rounding;
+    if (with->percentile) added.options.percentile_clipping = 5;
+    if (with->clip_norm) added.config.max_grad_norm = 1;
+    if (with->loss_scale) added.config.loss_scale = 1024;
+    added.config.dynamic_loss_scale = with->dynamic_scale;
+    added.config.zero_grad = with->zero_grad;
+
+    list->cases = realloc(list->cases, (list->count + 1) * sizeof added);
+    if (!list->cases) fail("out of memory for the list of cases");
+    list->cases[list->count++] = added;
+}
+
+static void add_variant(case_list *list, const variant *rule) {
+    static const o8_dtype dtypes[] = {O8_F32, O8_BF16, O8_F16};
+    const size_t baseline = list->count;
+    const bool stateless = rule->rule == O8_SGD && !rule->momentum;
+
+    for (size_t i = 0; i < LENGTH(dtypes); i++) {
+        const feature plain = {.dtype = dtypes[i]};
+        add_case(list, baseline, rule, stateless ? &state_none : &state_32bit, &plain);
+        if (stateless) continue;
+        add_case(list, baseline, rule, &state_8bit, &plain);
+        add_case(list, baseline, rule, &state_dynamic, &plain);
+    }
+    if (rule->rule == O8_ADAMW && !rule->amsgrad) {
+        add_case(list, baseline, rule, &state_64bit, &(feature){.dtype = O8_F64});
+        for (size_t i = 0; i < LENGTH(adamw_features); i++) {
+            add_case(list, baseline, rule, &state_32bit, &adamw_features[i]);
+            add_case(list, baseline, rule, &state_8bit, &adamw_features[i]);
+        }
+    }
+    if (rule->rule == O8_STABLE_ADAMW || rule->rule == O8_LAMB || rule->rule == O8_LARS)
+        add_case(list, baseline, rule, &state_8bit, &two_rounds);
+}
+
+static void select_matches(case_list *list, const char *filter) {
+    regex_t pattern;
+    if (regcomp(&pattern, filter, REG_EXTENDED | REG_NOSUB) != 0)
+        fail("--filter '%s' is not a regular expression", filter);
+    bool found = false;
+    for (size_t i = 0; i < list->count; i++)
+        if (regexec(&pattern, list->cases[i].name, 0, NULL, 0) == 0)
+            found = list->cases[i].selected = true;
+    regfree(&pattern);
+    if (!found) fail("--filter '%s' matches no case; --list names them", filter);
+}
+
+case_list list_cases(const settings *run) {
+    case_list list = {NULL, 0};
+    for (size_t i = 0; i < LENGTH(variants); i++) add_variant(&list, &variants[i]);
+    for (size_t i = 0; i < list.count; i++) {
+        list.cases[i].config.device = run->device;
+        list.cases[i].selected = run->filter_count == 0;
+    }
+    for (int i = 0; i < run->filter_count; i++) select_matches(&list, run->filters[i]);
+    return list;
+}

@@ -1,0 +1,26 @@
+/* What is timed: every rule with every dtype and state, and each feature on its own. */
+#ifndef O8_BENCH_CASES_H
+#define O8_BENCH_CASES_H
+
+#include "support/settings.h"
+
+typedef struct bench_case {
+    char name[96];
+    o8_options options;
+    o8_config config;
+    o8_dtype dtype, grad_dtype;
+    size_t baseline; /* the earlier (or same) case of this rule with fp32 weights and state */
+    bool selected;   /* by the filters */
+} bench_case;
+
+typedef struct case_list {
+    bench_case *cases; /* the caller frees it */
+    size_t count;
+} case_list;
+
+/* Exits if a filter selects nothing. */
+case_list list_cases(const settings *run);
+
+const char *dtype_name(o8_dtype dtype);
+
+#endif
