@@ -2,6 +2,7 @@
 #include <optim8/optim8.hpp>
 
 #include "../support/run_cases.hpp"
+#include "docs.hpp"
 
 #include <cstdio>
 #include <cstring>
@@ -212,5 +213,5 @@ int main() {
                               errors_carry_status_and_message, a_move_hands_the_state_over,
                               save_and_load_resume_or_convert})
         tcase_add_test(tests, test);
-    return run_cases("cpp", 60, {tests});
+    return run_cases("cpp", 60, {tests, doc_tests()});
 }

@@ -1,0 +1,5 @@
+#pragma once
+
+#include <check.h>
+
+TCase *doc_tests();

@@ -1,0 +1,71 @@
+# Runs the docs' snippets in the tests, straight from the Markdown.
+#
+#   o8_doc_snippets(o8_cpp_tests PAGE docs/cpp.md TEST docs.cpp LANGUAGES cpp)
+#
+# Each fenced block in one of the languages becomes a file that is named after the page and the
+# heading above it: "cpp/set_options.inc", and "cpp/set_options_2.inc" for the next one there. The
+# test declares what a snippet takes for granted, includes it, and checks what it did. A snippet
+# that the test does not include is an error. A `diff` block gives its text after the change.
+include_guard()
+
+# Moves `text` on by `length` characters, and counts their lines in `line`.
+macro(o8_skip_text length)
+  string(SUBSTRING "${text}" 0 ${length} skipped)
+  string(SUBSTRING "${text}" ${length} -1 text)
+  string(REGEX MATCHALL "\n" newlines "${skipped}")
+  list(LENGTH newlines count)
+  math(EXPR line "${line} + ${count}")
+endmacro()
+
+function(o8_doc_snippets target)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "PAGE;TEST" LANGUAGES)
+  set(page ${PROJECT_SOURCE_DIR}/${arg_PAGE})
+  set(folder ${CMAKE_CURRENT_BINARY_DIR}/snippets)
+  cmake_path(GET page STEM page_name)
+  target_include_directories(${target} PRIVATE ${folder})
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${page} ${arg_TEST})
+  file(READ ${arg_TEST} test)
+  file(READ ${page} text)
+  file(GLOB outdated ${folder}/${page_name}/*.inc)
+
+  string(PREPEND text "\n")
+  set(line 1)
+  while(text MATCHES "\n(#+ ([^\n]+)| *```([^\n]*))")
+    set(opening "${CMAKE_MATCH_0}")
+    set(heading "${CMAKE_MATCH_2}")
+    set(language "${CMAKE_MATCH_3}")
+    string(FIND "${text}" "${opening}" start)
+    string(LENGTH "${opening}" length)
+    math(EXPR length "${start} + ${length}")
+    o8_skip_text(${length})
+    if(NOT heading STREQUAL "")
+      string(TOLOWER "${heading}" heading)
+      string(REGEX MATCHALL "[a-z0-9]+" words "${heading}")
+      list(JOIN words _ section)
+      continue()
+    endif()
+
+    set(first_line ${line})
+    string(FIND "${text}" "```" length)
+    string(SUBSTRING "${text}" 0 ${length} code)
+    math(EXPR length "${length} + 3")
+    o8_skip_text(${length})
+    if(NOT language IN_LIST arg_LANGUAGES)
+      continue()
+    elseif(language STREQUAL "diff")
+      string(REGEX REPLACE "\n(-[^\n]*|[+ ])" "\n" code "${code}")
+    endif()
+
+    math(EXPR count_in_${section} "0${count_in_${section}} + 1")
+    string(REGEX REPLACE "_1$" "" name "${section}_${count_in_${section}}")
+    set(name ${page_name}/${name}.inc)
+    if(NOT test MATCHES "#include \"${name}\"")
+      message(SEND_ERROR "${arg_PAGE}:${first_line}: ${arg_TEST} must #include \"${name}\"")
+    endif()
+    file(CONFIGURE OUTPUT ${folder}/${name} CONTENT "#line @first_line@ \"@page@\"@code@" @ONLY)
+    list(REMOVE_ITEM outdated ${folder}/${name})
+  endwhile()
+  if(outdated)
+    file(REMOVE ${outdated})
+  endif()
+endfunction()
