@@ -46,7 +46,7 @@ struct o8_backend {
     /* Whether kernels can reach this address, as far as the back end can tell. NULL on the CPU. */
     bool (*can_reach)(o8_session *session, const void *address);
 
-    /* Sets job->lead, and tells whether a specialized kernel could take the job's rows and
+    /* Sets job->misalignment, and tells whether a specialized kernel could take the job's rows and
      * addresses. NULL where they take any. */
     bool (*align_job)(o8_job *job, const o8_formats *formats);
     /* Queues a copy of the step's table, whose size is a multiple of 8, and is done with `table`

@@ -61,7 +61,7 @@ typedef struct o8_job {
     uint32_t options; /* index */
     uint16_t kernel;  /* its number in catalog.h */
     uint8_t grad_dtype, variant, storage;
-    uint8_t lead; /* CUDA: the elements between a chunk's aligned start and the job's first */
+    uint8_t misalignment; /* CUDA: elements from a chunk's aligned start to the job's first */
 } o8_job;
 
 /* The jobs that have tiles, grouped by kernel. One more entry at the end holds the total. */

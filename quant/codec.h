@@ -12,7 +12,7 @@
 /* In each lane, of the numbers that it has seen. */
 typedef struct o8_extent {
     o8_u absmax;    /* a float's bits; of unsigned numbers, it keeps a NaN */
-    o8_u least_key; /* for the range code */
+    o8_u least_key; /* for the codes that use it */
 } o8_extent;
 
 O8_FN o8_extent o8_empty_extent(void) {
@@ -66,6 +66,9 @@ O8_FN o8_encoder o8_encoder_of(o8_format format, o8_scale scale) {
     }
 }
 
+/* 16-bit codes sit in the high halves of their lanes. */
+O8_FN int o8_lane_shift(o8_code code) { return o8_code_width(code) == 2 ? 16 : 0; }
+
 /* Codes are as o8_store() takes them. `dither` has the high half O8_DITHER_PLUS_128. */
 O8_FN o8_u o8_encode(o8_format format, o8_u number, o8_encoder encoder, bool in_step, o8_u dither,
                      uint32_t white) {
@@ -79,7 +82,7 @@ O8_FN o8_u o8_encode(o8_format format, o8_u number, o8_encoder encoder, bool in_
     default:
         return o8_companded_encode(x, o8_curve_of(format.code), gain, format.is_signed, dither,
                                    white)
-               << (format.code == O8_CODE_COMPANDED16 ? 16 : 0);
+               << o8_lane_shift(format.code);
     }
 }
 
@@ -99,8 +102,8 @@ O8_FN o8_f o8_decode(o8_format format, o8_u code, o8_decoder decoder) {
     case O8_CODE_LINEAR: return o8_linear_decode(code, decoder);
     case O8_CODE_DYNAMIC: return o8_dynamic_decode(code, decoder, format.is_signed);
     default:
-        return o8_companded_decode(code >> (format.code == O8_CODE_COMPANDED16 ? 16 : 0),
-                                   o8_curve_of(format.code), decoder);
+        return o8_companded_decode(code >> o8_lane_shift(format.code), o8_curve_of(format.code),
+                                   decoder);
     }
 }
 

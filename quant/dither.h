@@ -38,16 +38,16 @@ O8_FN o8_dither o8_dither_after(o8_dither dither, int elements) {
 }
 
 /* Of the chunk's vector `i`. */
-O8_FN o8_u o8_dither_at(o8_dither dither, o8_place place, int i) {
-    return o8_dither_after(dither, o8_offset_of_vector(place, i)).first;
+O8_FN o8_u o8_dither_at(o8_dither dither, o8_position position, int i) {
+    return o8_dither_after(dither, o8_offset_of_vector(position, i)).first;
 }
 
 /* The same, with the high half of `noise` added to u. `high_half` is the dither's own. */
-O8_FN o8_u o8_mixed_dither_at(o8_dither dither, uint32_t high_half, o8_place place, int i,
+O8_FN o8_u o8_mixed_dither_at(o8_dither dither, uint32_t high_half, o8_position position, int i,
                               o8_u noise) {
-    if (O8_WIDTH > 1) return o8_add_low16(o8_dither_at(dither, place, i), noise >> 16);
+    if (O8_WIDTH > 1) return o8_add_low16(o8_dither_at(dither, position, i), noise >> 16);
     /* In a word's high half a sum wraps by itself, and a GPU shifts it down for free. */
-    noise += (dither.first << 16) + ((uint32_t)o8_offset_of_vector(place, i) * dither.a << 16);
+    noise += (dither.first << 16) + ((uint32_t)o8_offset_of_vector(position, i) * dither.a << 16);
     return high_half | noise >> 16;
 }
 

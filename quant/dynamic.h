@@ -42,7 +42,7 @@ typedef struct o8_dynamic_gaps {
 #define O8_SLOPE(decade, n, fewest) (float)((n) / (0.9 * (decade)))
 #define O8_INTERCEPT(decade, n, fewest) (float)(0.5 - (n) / 0.9)
 #define O8_LAST_RANK(decade, n, fewest) (2 * (n) - (fewest))
-/* Places 6 and 7 serve the magnitudes far above the last gap and below the first. */
+/* Entries 6 and 7 serve the magnitudes far above the last gap and below the first. */
 #define O8_EACH_GAP(entry, n)                                                                      \
     {                                                                                              \
         entry(1e-6, n, n), entry(1e-5, 2 * (n), n), entry(1e-4, 4 * (n), n),                       \
@@ -86,7 +86,7 @@ O8_FN o8_u o8_dynamic_encode(o8_f x, o8_f gain, bool is_signed, bool headroom, o
     return o8_zero_where_zero(o8_bits(x), o8_round_about_128(rank - 128.0F, o8_splat(1), dither));
 }
 
-/* An entry is (9 * place + offset) * unit, where place = m * (1 + (k + 0.5) / n) for m = 2^(i + 1).
+/* An entry is (9 * level + offset) * unit, where level = m * (1 + (k + 0.5) / n) for m = 2^(i + 1).
  * Its exponent thus names the decade. Zero and one are eight binades apart, and share a line. */
 typedef struct o8_dynamic_decades {
     float offset[8], unit[8];
@@ -111,9 +111,9 @@ O8_FN o8_decoder o8_dynamic_decoder(o8_scale scale) {
 O8_FN o8_f o8_dynamic_decode(o8_u code, o8_decoder decoder, bool is_signed) {
     const o8_dynamic_decades *decades = is_signed ? &o8_signed_decades : &o8_unsigned_decades;
     o8_f rank = is_signed ? o8_to_float(code) - 127.0F : o8_to_float(code);
-    o8_f place = is_signed ? o8_fma(o8_abs(rank), o8_splat(2), o8_splat(1)) : rank + 1.5F;
-    o8_u decade = o8_bits(place) >> 23;
-    o8_f value = o8_fma(place, o8_splat(9), o8_lookup8(decades->offset, decade)) *
+    o8_f level = is_signed ? o8_fma(o8_abs(rank), o8_splat(2), o8_splat(1)) : rank + 1.5F;
+    o8_u decade = o8_bits(level) >> 23;
+    o8_f value = o8_fma(level, o8_splat(9), o8_lookup8(decades->offset, decade)) *
                  o8_lookup8(decades->unit, decade) * o8_from_bits(decoder.unit);
     return is_signed ? o8_with_sign(value, o8_bits(rank)) : value;
 }

@@ -37,6 +37,24 @@ typedef enum o8_code {
     O8_CODE_DYNAMIC
 } o8_code;
 
+typedef struct o8_code_traits {
+    int width;       /* of one code, in bytes */
+    int top_bits;    /* the high bits of its scale word that it reads; 0 without scales */
+    bool has_step;   /* 16 more bits of scale, in the low half of word O8_STEP_WORD */
+    bool uses_least; /* its scale follows the least magnitude too, and not only the largest */
+} o8_code_traits;
+
+/* In the order of o8_code. */
+O8_TABLE o8_code_traits o8_traits[] = {
+    {4, 0, false, false},  /* float */
+    {1, 32, true, true},   /* range */
+    {1, 16, false, false}, /* linear */
+    {1, 16, false, false}, /* companded */
+    {1, 32, false, false}, /* companded, deep */
+    {2, 16, false, false}, /* companded, 16 bits */
+    {1, 32, false, false}, /* dynamic */
+};
+
 typedef struct o8_format {
     o8_code code;
     o8_form form;
@@ -89,22 +107,22 @@ O8_FN o8_formats o8_standalone_formats(o8_code code, bool is_signed) {
     return formats;
 }
 
-O8_FN int o8_code_width(o8_code code) {
-    if (code == O8_CODE_FLOAT) return 4;
-    return code == O8_CODE_COMPANDED16 ? 2 : 1;
-}
+O8_FN int o8_code_width(o8_code code) { return o8_traits[code].width; }
 
-/* A block has one 32-bit word of scales for each state. The range code needs 16 bits more, and
- * takes the low half of word 1, which the codes that appear beside it leave free. */
-enum { O8_RANGE_STEP_WORD = 1 };
+/* A block has one 32-bit word of scales for each state. Only state 0 can have a step, and the codes
+ * that appear beside it leave the low half of their word free. */
+enum { O8_STEP_WORD = 1 };
 
 O8_FN int o8_scaled_states(const o8_formats *formats) {
-    return formats->state[0].code == O8_CODE_FLOAT ? 0 : formats->count;
+    return o8_traits[formats->state[0].code].top_bits ? formats->count : 0;
+}
+
+O8_FN bool o8_has_step(const o8_formats *formats) {
+    return o8_traits[formats->state[0].code].has_step;
 }
 
 O8_FN int o8_scale_words(const o8_formats *formats) {
-    bool lone_range = formats->count == 1 && formats->state[0].code == O8_CODE_RANGE;
-    return lone_range ? 2 : o8_scaled_states(formats);
+    return formats->count == 1 && o8_has_step(formats) ? 2 : o8_scaled_states(formats);
 }
 
 #endif

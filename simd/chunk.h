@@ -18,12 +18,6 @@ O8_FN uint32_t o8_lane(const o8_u *x, int lane) {
 
 O8_FN o8_mask o8_both(o8_mask a, o8_mask b) { return a & b; }
 
-O8_FN o8_f o8_abs(o8_f x) { return o8_from_bits(o8_bits(x) & ~O8_SIGN_BIT); }
-
-O8_FN o8_f o8_with_sign(o8_f magnitude, o8_u sign_in_top_bit) {
-    return o8_from_bits(o8_bits(magnitude) | (sign_in_top_bit & O8_SIGN_BIT));
-}
-
 O8_FN o8_mask o8_is_finite(o8_f x) { return o8_less(o8_abs(x), o8_splat(INFINITY)); }
 
 O8_FN o8_mask o8_is_nan(o8_f x) {
@@ -48,22 +42,22 @@ O8_FN void o8_unpack(o8_u *lanes, const void *bytes, int width) {
         o8_unpack_u8(lanes, bytes);
 }
 
-O8_FN void o8_store(void *array, int width, o8_place place, const o8_u *lanes) {
-    o8_staging staging;
-    void *bytes = o8_target(&staging, array, width, place);
+O8_FN void o8_store(void *array, int width, o8_position position, const o8_u *lanes) {
+    o8_chunk_buffer buffer;
+    void *bytes = o8_target(&buffer, array, width, position);
     if (width == 4)
         o8_pack_u32(bytes, lanes);
     else if (width == 2)
         o8_pack_high16(bytes, lanes);
     else
         o8_pack_u8(bytes, lanes);
-    o8_commit(&staging, array, width, place);
+    o8_commit(&buffer, array, width, position);
 }
 
 /* Zero in those lanes of the chunk's vector `i` that lie past the end of the block. */
-O8_FN o8_f o8_clear_padding(o8_f x, o8_place place, int i) {
-    if (o8_is_whole(place)) return x;
-    o8_u left = o8_splat_u((uint32_t)(place.left - o8_offset_of_vector(place, i)));
+O8_FN o8_f o8_clear_padding(o8_f x, o8_position position, int i) {
+    if (o8_is_whole(position)) return x;
+    o8_u left = o8_splat_u((uint32_t)(position.left - o8_offset_of_vector(position, i)));
     return o8_select(o8_less_i(o8_iota(), left), x, o8_splat(0));
 }
 

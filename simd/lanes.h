@@ -63,12 +63,16 @@
 #endif
 
 #ifndef O8_LANES_F64
+O8_FN o8_f o8_abs(o8_f x) { return o8_from_bits(o8_bits(x) & ~O8_SIGN_BIT); }
+
+O8_FN o8_f o8_with_sign(o8_f magnitude, o8_u sign_in_top_bit) {
+    return o8_from_bits(o8_bits(magnitude) | (sign_in_top_bit & O8_SIGN_BIT));
+}
+
 /* 1, -1, or a zero. */
 O8_FN o8_f o8_sign(o8_f x) {
     const o8_f zero = o8_splat(0);
-    const o8_f size =
-        o8_select(o8_less(zero, o8_from_bits(o8_bits(x) & ~O8_SIGN_BIT)), o8_splat(1), zero);
-    return o8_from_bits(o8_bits(size) | (o8_bits(x) & O8_SIGN_BIT));
+    return o8_with_sign(o8_select(o8_less(zero, o8_abs(x)), o8_splat(1), zero), o8_bits(x));
 }
 #endif
 

@@ -60,7 +60,7 @@ static bool doubles_are_sound(const double *x, size_t count, bool is_signed) {
 static bool scales_are_sound(const uint32_t *words, size_t count, const o8_formats *formats) {
     int sound = 1;
     for (size_t i = 0; i < count; i++) sound &= words[i] < O8_INFINITY_BITS;
-    if (formats->state[0].code != O8_CODE_RANGE) return sound;
+    if (!o8_has_step(formats)) return sound;
     size_t stride = (size_t)o8_scale_words(formats);
     for (size_t i = 0; i < count; i += stride) {
         o8_scales block = {{words[i], words[i + 1]}};

@@ -38,35 +38,37 @@ O8_FN void o8_apply_carefully(const o8_plan *plan, uint32_t job, o8_cursor curso
     const o8_decoders decoders = o8_decoders_of(&operands.formats, &scales);
     *extents = o8_empty_extents();
     O8_EACH_CHUNK (chunk, &cursor) {
-        const o8_place place = o8_place_of(&cursor, chunk);
+        const o8_position position = o8_position_of(&cursor, chunk);
         o8_element elements[O8_PACK];
         o8_f weight[O8_PACK];
         o8_u dither[O8_PACK] = O8_ZERO;
-        o8_load_chunk(elements, &operands, &decoders, place);
-        o8_dither_weights(dither, &operands, o8_dither_of(&operands, O8_WEIGHT_QUANTITY, place.at),
-                          place, elements);
-        *left_out += o8_update_carefully(&rule, &operands, place, elements, weight,
+        o8_load_chunk(elements, &operands, &decoders, position);
+        o8_dither_weights(dither, &operands,
+                          o8_dither_of(&operands, O8_WEIGHT_QUANTITY, position.at), position,
+                          elements);
+        *left_out += o8_update_carefully(&rule, &operands, position, elements, weight,
                                          &block->chunk[chunk].state, extents);
-        o8_store_floats(&operands.weight, place, weight, dither);
+        o8_store_floats(&operands.weight, position, weight, dither);
     }
 }
 
 /* Runs a statement for each chunk of the cursor's block. Where `apart`, the whole chunks get a loop
  * without tests, and a ragged end gets a copy of its own. */
-#define O8_EACH_PLACE(cursor, apart, ...)                                                          \
+#define O8_EACH_POSITION(cursor, apart, ...)                                                       \
     do {                                                                                           \
         const unsigned length = (unsigned)o8_block_length(cursor);                                 \
         const unsigned whole = (apart) ? length / O8_CHUNK : 0;                                    \
         unsigned chunk = 0;                                                                        \
         O8_NO_UNROLL                                                                               \
         for (; chunk < whole; chunk++) {                                                           \
-            const o8_place place = o8_regular_place_at((cursor)->at + chunk * O8_CHUNK);           \
+            const o8_position position = o8_regular_position_at((cursor)->at + chunk * O8_CHUNK);  \
             __VA_ARGS__;                                                                           \
         }                                                                                          \
         O8_NO_UNROLL                                                                               \
         for (; chunk * O8_CHUNK < length; chunk++) {                                               \
             const unsigned left = (apart) ? length % O8_CHUNK : length - chunk * O8_CHUNK;         \
-            const o8_place place = o8_place_at((cursor)->at + chunk * O8_CHUNK, (int)left);        \
+            const o8_position position =                                                           \
+                o8_position_at((cursor)->at + chunk * O8_CHUNK, (int)left);                        \
             __VA_ARGS__;                                                                           \
             if (apart) break;                                                                      \
         }                                                                                          \
@@ -82,36 +84,38 @@ O8_FN int o8_batch_of(const o8_formats *formats) {
 }
 
 /* The two loops share the prefetching, so that memory is never idle. */
-O8_FN void o8_prefetch_for_first_loop(const o8_operands *operands, o8_place place) {
+O8_FN void o8_prefetch_for_first_loop(const o8_operands *operands, o8_position position) {
     const o8_formats *formats = &operands->formats;
-    o8_prefetch_chunk(operands->grad.data, o8_float_width(&operands->grad), place.at, 0);
+    o8_prefetch_chunk(operands->grad.data, o8_float_width(&operands->grad), position.at, 0);
     O8_EACH_STATE(formats->count,
                   o8_prefetch_chunk(operands->state.values[s],
-                                    o8_code_width(formats->state[s].code), place.at, 0));
+                                    o8_code_width(formats->state[s].code), position.at, 0));
 }
 
-O8_FN void o8_prefetch_for_second_loop(const o8_operands *operands, o8_place place) {
+O8_FN void o8_prefetch_for_second_loop(const o8_operands *operands, o8_position position) {
     const o8_floats *weight = &operands->weight;
     const int lag = o8_batch_of(&operands->formats) * O8_BLOCK_SIZE;
     const int extra_width = o8_extra_width(weight->rounding);
-    o8_prefetch_chunk(weight->data, o8_float_width(weight), place.at, lag);
-    if (extra_width) o8_prefetch_chunk(weight->extra, extra_width, place.at, lag);
+    o8_prefetch_chunk(weight->data, o8_float_width(weight), position.at, lag);
+    if (extra_width) o8_prefetch_chunk(weight->extra, extra_width, position.at, lag);
 }
 
-O8_FN int o8_chunk_length(o8_place place) { return o8_is_whole(place) ? O8_CHUNK : place.left; }
+O8_FN int o8_chunk_length(o8_position position) {
+    return o8_is_whole(position) ? O8_CHUNK : position.left;
+}
 
 /* False if a gradient is known to be bad. Moves the weights' dither on. */
-O8_FN bool o8_compute_chunk(const o8_rule_spec *rule, const o8_operands *operands, o8_place place,
-                            const o8_decoders *decoders, o8_dither *dither, o8_waiting_chunk *chunk,
-                            o8_extents *extents) {
+O8_FN bool o8_compute_chunk(const o8_rule_spec *rule, const o8_operands *operands,
+                            o8_position position, const o8_decoders *decoders, o8_dither *dither,
+                            o8_waiting_chunk *chunk, o8_extents *extents) {
     o8_element elements[O8_PACK];
     o8_f unused[O8_PACK];
-    o8_prefetch_for_first_loop(operands, place);
-    o8_load_chunk(elements, operands, decoders, o8_without_prefetch(place));
-    o8_dither_weights(chunk->weight_dither, operands, *dither, place, elements);
-    *dither = o8_dither_after(*dither, o8_chunk_length(place));
+    o8_prefetch_for_first_loop(operands, position);
+    o8_load_chunk(elements, operands, decoders, o8_without_prefetch(position));
+    o8_dither_weights(chunk->weight_dither, operands, *dither, position, elements);
+    *dither = o8_dither_after(*dither, o8_chunk_length(position));
     bool all_finite = o8_shows_bad_grads(rule) || o8_all_finite(elements);
-    o8_update_quickly(rule, operands, place, elements, NULL,
+    o8_update_quickly(rule, operands, position, elements, NULL,
                       o8_state_is_direction(rule, &operands->formats) ? unused : chunk->direction,
                       &chunk->state, extents);
     return all_finite;
@@ -123,9 +127,9 @@ O8_FN bool o8_compute_block(const o8_rule_spec *rule, const o8_operands *operand
                             o8_waiting_block *block, o8_extents *extents) {
     o8_extents own = o8_empty_extents();
     bool all_finite = true;
-    O8_EACH_PLACE(cursor, specialized,
-                  all_finite &= o8_compute_chunk(rule, operands, place, &decoders, dither,
-                                                 &block->chunk[chunk], &own));
+    O8_EACH_POSITION(cursor, specialized,
+                     all_finite &= o8_compute_chunk(rule, operands, position, &decoders, dither,
+                                                    &block->chunk[chunk], &own));
     O8_EACH_STATE(o8_scaled_states(&operands->formats), extents->state[s] = own.state[s]);
     o8_mask overflowed = o8_less_u(o8_splat_u(O8_INFINITY_BITS - 1), own.state[0].absmax);
     return all_finite && !(o8_takes_roots(rule) && o8_any_lane(overflowed));
@@ -139,25 +143,25 @@ typedef struct o8_writer {
 } o8_writer;
 
 O8_FN void o8_write_chunk(const o8_rule_spec *rule, const o8_operands *operands, o8_writer *writer,
-                          const o8_waiting_block *block, unsigned chunk, o8_place place,
+                          const o8_waiting_block *block, unsigned chunk, o8_position position,
                           const o8_encoders *encoders) {
     const o8_pending *pending = &block->chunk[chunk].state;
-    o8_prefetch_for_second_loop(operands, place);
+    o8_prefetch_for_second_loop(operands, position);
     if (O8_LIKELY(!block->has_moved)) {
         o8_f weight[O8_PACK];
-        o8_load_floats(weight, &operands->weight, o8_without_prefetch(place));
+        o8_load_floats(weight, &operands->weight, o8_without_prefetch(position));
         O8_EACH_VECTOR (i)
             weight[i] = o8_move(weight[i],
                                 o8_state_is_direction(rule, &operands->formats)
                                     ? o8_from_bits(pending->number[1][i])
                                     : block->chunk[chunk].direction[i],
                                 operands->k);
-        o8_store_floats(&operands->weight, place, weight, block->chunk[chunk].weight_dither);
+        o8_store_floats(&operands->weight, position, weight, block->chunk[chunk].weight_dither);
     }
-    o8_store_state(&operands->state, &operands->formats, place, pending, encoders,
+    o8_store_state(&operands->state, &operands->formats, position, pending, encoders,
                    writer->state_dither);
-    if (writer->zero_grad) o8_zero_grad(operands, place);
-    writer->state_dither = o8_state_dither_after(writer->state_dither, o8_chunk_length(place));
+    if (writer->zero_grad) o8_zero_grad(operands, position);
+    writer->state_dither = o8_state_dither_after(writer->state_dither, o8_chunk_length(position));
 }
 
 O8_FN void o8_apply(const o8_plan *plan, uint32_t job, int64_t first_block, int block_count,
@@ -187,11 +191,11 @@ O8_FN void o8_apply(const o8_plan *plan, uint32_t job, int64_t first_block, int 
         for (int lane = 0; lane < batch; lane++) {
             o8_waiting_block *block = &blocks[lane];
             if (lane < waiting) {
-                const o8_encoders spread = o8_spread_encoders(&encoders, lane);
+                const o8_encoders of_block = o8_broadcast_encoders(&encoders, lane);
                 o8_store_scales(state, formats, writer.cursor.block, &scales, lane);
-                O8_EACH_PLACE(
+                O8_EACH_POSITION(
                     &writer.cursor, fixed.is_specialized,
-                    o8_write_chunk(&rule, &operands, &writer, block, chunk, place, &spread));
+                    o8_write_chunk(&rule, &operands, &writer, block, chunk, position, &of_block));
                 o8_next_block(&writer.cursor);
             }
             if (lane >= count) {
@@ -199,14 +203,14 @@ O8_FN void o8_apply(const o8_plan *plan, uint32_t job, int64_t first_block, int 
                 continue;
             }
             block->has_moved = !o8_compute_block(&rule, &operands, fixed.is_specialized, &cursor,
-                                                 o8_spread_decoders(&decoders, lane),
+                                                 o8_broadcast_decoders(&decoders, lane),
                                                  &weight_dither, block, &extents[lane]);
             if (!O8_LIKELY(!block->has_moved))
                 careful(plan, job, cursor, block, &extents[lane], &left_out);
             o8_next_block(&cursor);
         }
         const o8_extents of_each = o8_extents_of_each(formats, extents);
-        encoders = o8_settle_scales(&scales, formats, &of_each, &old_scales);
+        encoders = o8_choose_scales(&scales, formats, &of_each, &old_scales);
         waiting = count;
     }
     o8_report_left_out(plan, &plan->jobs[job], left_out);

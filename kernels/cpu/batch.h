@@ -47,23 +47,23 @@ O8_FN o8_extents o8_extents_of_each(const o8_formats *formats, const o8_extents 
     return extents;
 }
 
-O8_FN o8_u o8_spread(const void *lanes, int lane) { return o8_splat_u(o8_lane(lanes, lane)); }
+O8_FN o8_u o8_broadcast(const void *lanes, int lane) { return o8_splat_u(o8_lane(lanes, lane)); }
 
-O8_FN o8_decoders o8_spread_decoders(const o8_decoders *batch, int lane) {
+O8_FN o8_decoders o8_broadcast_decoders(const o8_decoders *batch, int lane) {
     o8_decoders one;
     O8_EACH_STATE(O8_MAX_STATES,
-                  one.state[s] = (o8_decoder){o8_spread(&batch->state[s].unit, lane),
-                                              o8_spread(&batch->state[s].offset, lane),
-                                              o8_spread(&batch->state[s].tail, lane)});
+                  one.state[s] = (o8_decoder){o8_broadcast(&batch->state[s].unit, lane),
+                                              o8_broadcast(&batch->state[s].offset, lane),
+                                              o8_broadcast(&batch->state[s].tail, lane)});
     return one;
 }
 
-O8_FN o8_encoders o8_spread_encoders(const o8_encoders *batch, int lane) {
+O8_FN o8_encoders o8_broadcast_encoders(const o8_encoders *batch, int lane) {
     o8_encoders one;
-    O8_EACH_STATE(O8_MAX_STATES,
-                  one.state[s] = (o8_encoder){o8_from_bits(o8_spread(&batch->state[s].gain, lane)),
-                                              o8_spread(&batch->state[s].lowest, lane),
-                                              o8_spread(&batch->state[s].middle, lane)});
+    O8_EACH_STATE(O8_MAX_STATES, one.state[s] = (o8_encoder){
+                                     o8_from_bits(o8_broadcast(&batch->state[s].gain, lane)),
+                                     o8_broadcast(&batch->state[s].lowest, lane),
+                                     o8_broadcast(&batch->state[s].middle, lane)});
     return one;
 }
 

@@ -7,11 +7,11 @@ typedef struct array {
     int accesses; /* in a step: 2 if it is written too */
 } array;
 
-/* Those whose chunks are aligned if they start `lead` elements before the array does. */
-static int aligned_accesses(const array *arrays, int count, int lead) {
+/* Those whose chunks are aligned if they start `misalignment` elements before the array does. */
+static int aligned_accesses(const array *arrays, int count, int misalignment) {
     int total = 0;
     for (const array *next = arrays; next < arrays + count; next++) {
-        uintptr_t start = (uintptr_t)next->data - (uintptr_t)(lead * next->width);
+        uintptr_t start = (uintptr_t)next->data - (uintptr_t)(misalignment * next->width);
         if (o8_suits_vector_access(start, next->width)) total += next->accesses;
     }
     return total;
@@ -27,17 +27,17 @@ bool o8_cuda_align_job(o8_job *job, const o8_formats *formats) {
         arrays[count++] = (array){job->state.values[s], o8_code_width(formats->state[s].code), 2};
 
     int most = aligned_accesses(arrays, count, 0);
-    job->lead = 0;
+    job->misalignment = 0;
     if (most == 2 * count - 1) {
         int unit =
             o8_writes_floats(job->storage, job->weight) ? O8_CUDA_INTERLEAVED : O8_CUDA_CHUNK;
         return job->state.row_length % unit == 0;
     }
-    for (int lead = 1; lead < O8_CUDA_CHUNK; lead++) {
-        int aligned = aligned_accesses(arrays, count, lead);
+    for (int misalignment = 1; misalignment < O8_CUDA_CHUNK; misalignment++) {
+        int aligned = aligned_accesses(arrays, count, misalignment);
         if (aligned <= most) continue;
         most = aligned;
-        job->lead = (uint8_t)lead;
+        job->misalignment = (uint8_t)misalignment;
     }
     return false;
 }

@@ -17,7 +17,7 @@ struct o8_walk {
     o8_cursor cursor;
     int length; // of the block in hand; 0 once the team has none left
     bool regular, interleaved;
-    int start, lead; // for regular and for rotated places
+    int start, misalignment; // for regular and for rotated positions
 };
 
 O8_FN void o8_take_block(o8_walk &walk) {
@@ -32,7 +32,7 @@ O8_FN void o8_begin_walk(o8_walk &walk, const o8_job &job, int64_t warp_block,
     walk.regular = fixed.is_specialized;
     walk.interleaved = o8_writes_floats(fixed.storage, walk.operands.weight);
     walk.start = walk.regular ? (int)o8_computed_once(o8_regular_start(walk.interleaved)) : 0;
-    walk.lead = job.lead;
+    walk.misalignment = job.misalignment;
     o8_advance_operands(&walk.operands, walk.cursor.block, walk.cursor.at + walk.start);
     o8_take_block(walk);
 }
@@ -43,17 +43,17 @@ O8_FN void o8_walk_on(o8_walk &walk) {
     o8_take_block(walk);
 }
 
-O8_FN o8_place o8_place_in(const o8_walk &walk, int chunk) {
-    return walk.regular ? o8_regular_place(walk.length - walk.start, chunk, walk.interleaved)
-                        : o8_rotated_place(0, walk.length, o8_chunk_offset(chunk),
-                                           (uint32_t)walk.cursor.at + walk.lead);
+O8_FN o8_position o8_position_in(const o8_walk &walk, int chunk) {
+    return walk.regular ? o8_regular_position(walk.length - walk.start, chunk, walk.interleaved)
+                        : o8_rotated_position(0, walk.length, o8_chunk_offset(chunk),
+                                              (uint32_t)walk.cursor.at + walk.misalignment);
 }
 
 // NOLINTBEGIN(bugprone-macro-parentheses): it declares the names
-#define O8_EACH_OWN_CHUNK(chunk, place, walk)                                                      \
+#define O8_EACH_OWN_CHUNK(chunk, position, walk)                                                   \
     O8_UNROLL                                                                                      \
     for (int chunk = 0; (chunk) < O8_OWN_CHUNKS; (chunk)++)                                        \
-        if (const o8_place place = o8_place_in(walk, chunk); o8_has_elements(place))
+        if (const o8_position position = o8_position_in(walk, chunk); o8_has_elements(position))
 // NOLINTEND(bugprone-macro-parentheses)
 
 // A thread that goes element by element waits for one array after the other. They are then in L2.
@@ -86,17 +86,17 @@ O8_FN o8_watch o8_watch_beside(const o8_formats &formats, const o8_extents &exte
 // Writes the chunk's weights, and stages its state. Returns the extents `before`, with those of the
 // chunk.
 O8_FN o8_extents o8_update_chunk(const o8_rule_spec *rule, const o8_operands &operands,
-                                 o8_place place, const o8_staged &staged,
+                                 o8_position position, const o8_fetched_chunk &fetched,
                                  const o8_decoders &decoders, o8_dither dither, o8_pending &pending,
                                  o8_extents before, int &left_out) {
     o8_element elements[O8_PACK];
     o8_extents extents = before;
     o8_watch watch = o8_watch_beside(operands.formats, before);
-    o8_read_chunk(elements, &staged, &operands, &decoders, place);
+    o8_read_chunk(elements, &fetched, &operands, &decoders, position);
     float direction[O8_PACK];
     float weight[O8_PACK];
     bool all_finite = o8_shows_bad_grads(rule) || o8_all_finite(elements);
-    o8_update_quickly(rule, &operands, place, elements, &watch, direction, &pending, &extents);
+    o8_update_quickly(rule, &operands, position, elements, &watch, direction, &pending, &extents);
     O8_EACH_VECTOR (i) weight[i] = o8_move(elements[i].weight, direction[i], operands.k);
     bool in_range = !o8_takes_roots(rule) || o8_stayed_in_range(&watch, operands.k[O8_EPS]);
 
@@ -104,17 +104,17 @@ O8_FN o8_extents o8_update_chunk(const o8_rule_spec *rule, const o8_operands &op
         // With two chunks, there are no registers to keep what the quick update has decoded.
         if (O8_OWN_CHUNKS > 1) {
             asm volatile("" : : : "memory");
-            o8_load_chunk(elements, &operands, &decoders, place);
+            o8_load_chunk(elements, &operands, &decoders, position);
         } else {
-            o8_read_chunk(elements, &staged, &operands, &decoders, place);
+            o8_read_chunk(elements, &fetched, &operands, &decoders, position);
         }
         extents = before;
         left_out +=
-            o8_update_carefully(rule, &operands, place, elements, weight, &pending, &extents);
+            o8_update_carefully(rule, &operands, position, elements, weight, &pending, &extents);
     }
     uint32_t weight_dither[O8_PACK] = {};
-    o8_dither_weights(weight_dither, &operands, dither, place, elements);
-    o8_store_floats(&operands.weight, place, weight, weight_dither);
+    o8_dither_weights(weight_dither, &operands, dither, position, elements);
+    o8_store_floats(&operands.weight, position, weight, weight_dither);
     return extents;
 }
 
@@ -127,14 +127,15 @@ O8_FN int o8_update_blocks(const o8_rule_spec *rule, o8_walk walk) {
     // A team that runs out of blocks stays in the loop, since the whole warp reduces.
     O8_NO_UNROLL
     while (o8_warp_any(walk.length > 0)) {
-        const bool takes_part = o8_has_elements(o8_place_in(walk, 0));
-        const int64_t first = o8_place_in(walk, 0).at;
+        const bool takes_part = o8_has_elements(o8_position_in(walk, 0));
+        const int64_t first = o8_position_in(walk, 0).at;
 
         // Start every load of the turn.
-        o8_staged staged[O8_OWN_CHUNKS];
+        o8_fetched_chunk fetched[O8_OWN_CHUNKS];
         o8_scales old_scales = O8_ZERO;
         if (takes_part) old_scales = o8_load_scales(&operands.state, formats, 0);
-        O8_EACH_OWN_CHUNK (chunk, place, walk) o8_fetch_chunk(&staged[chunk], &operands, place);
+        O8_EACH_OWN_CHUNK (chunk, position, walk)
+            o8_fetch_chunk(&fetched[chunk], &operands, position);
         if (!walk.regular) o8_prefetch_next_block(walk);
 
         // Update, and write the weights.
@@ -142,19 +143,19 @@ O8_FN int o8_update_blocks(const o8_rule_spec *rule, o8_walk walk) {
         const o8_dither dither = o8_dither_of(&operands, O8_WEIGHT_QUANTITY, first);
         o8_pending pending[O8_OWN_CHUNKS];
         o8_extents extents = o8_empty_extents();
-        O8_EACH_OWN_CHUNK (chunk, place, walk)
-            extents = o8_update_chunk(rule, operands, place, staged[chunk], decoders,
+        O8_EACH_OWN_CHUNK (chunk, position, walk)
+            extents = o8_update_chunk(rule, operands, position, fetched[chunk], decoders,
                                       o8_dither_after(dither, chunk * O8_TEAM * O8_CHUNK),
                                       pending[chunk], extents, left_out);
 
         // Choose the block's scales, and write its state.
         o8_scales scales;
         extents = o8_extents_of_team(formats, extents);
-        const o8_encoders encoders = o8_settle_scales(&scales, formats, &extents, &old_scales);
+        const o8_encoders encoders = o8_choose_scales(&scales, formats, &extents, &old_scales);
         if (takes_part) o8_store_scales(&operands.state, formats, 0, &scales, 0);
         const o8_state_dither state_dither = o8_state_dither_of(&operands, first);
-        O8_EACH_OWN_CHUNK (chunk, place, walk)
-            o8_store_state(&operands.state, formats, place, &pending[chunk], &encoders,
+        O8_EACH_OWN_CHUNK (chunk, position, walk)
+            o8_store_state(&operands.state, formats, position, &pending[chunk], &encoders,
                            o8_state_dither_after(state_dither, chunk * O8_TEAM * O8_CHUNK));
         o8_walk_on(walk);
     }
@@ -178,7 +179,7 @@ O8_FN void o8_apply(const o8_tile_launch &launch, o8_rule_spec rule, o8_precisio
     o8_load_operands(&walk.operands, k, &plan, work.job, &rule, fixed);
     O8_NO_UNROLL
     for (o8_begin_walk(walk, job, work.first_block, fixed); walk.length > 0; o8_walk_on(walk))
-        O8_EACH_OWN_CHUNK (chunk, place, walk) o8_zero_grad(&walk.operands, place);
+        O8_EACH_OWN_CHUNK (chunk, position, walk) o8_zero_grad(&walk.operands, position);
 }
 
 #endif

@@ -9,12 +9,12 @@
 // Eight floats take two accesses, and each would write half of every sector. So where floats are
 // written, eight threads' chunks are `interleaved`: all their first halves, and then the second.
 O8_FN int o8_regular_start(bool interleaved) {
-    int in_group = o8_member() % (O8_CUDA_INTERLEAVED / O8_CHUNK);
+    int in_group = o8_thread_in_team() % (O8_CUDA_INTERLEAVED / O8_CHUNK);
     return o8_chunk_offset(0) - (interleaved ? in_group * O8_HALF_CHUNK : 0);
 }
 
 // Counted from that start, which has `left` elements of the block after it.
-O8_FN o8_place o8_regular_place(int left, int chunk, bool interleaved) {
+O8_FN o8_position o8_regular_position(int left, int chunk, bool interleaved) {
     int offset = chunk * O8_TEAM * O8_CHUNK;
     return {offset, left - offset, true, interleaved ? O8_CUDA_INTERLEAVED / 2 : O8_HALF_CHUNK, 0};
 }

@@ -36,10 +36,10 @@ O8_FN void o8_encode_block(const o8_blocks *state, const o8_formats *formats,
                            const o8_cursor *cursor, const o8_pending *pending, o8_extents extents) {
     o8_scales scales;
     extents = o8_extents_of_team(formats, extents);
-    const o8_encoders encoders = o8_settle_scales(&scales, formats, &extents, NULL);
+    const o8_encoders encoders = o8_choose_scales(&scales, formats, &extents, NULL);
     o8_store_scales(state, formats, cursor->block, &scales, 0);
     O8_EACH_CHUNK (chunk, cursor)
-        o8_store_state(state, formats, o8_place_of(cursor, chunk), &pending[chunk], &encoders,
+        o8_store_state(state, formats, o8_position_of(cursor, chunk), &pending[chunk], &encoders,
                        o8_round_state_to_nearest());
 }
 
@@ -58,7 +58,7 @@ O8_FN void o8_encode_blocks(const o8_conversion *conversion, const o8_formats *f
         O8_EACH_CHUNK (chunk, &cursor) {
             o8_f loaded[O8_MAX_STATES][O8_PACK] = O8_ZERO;
             O8_EACH_STATE(formats->count,
-                          o8_load_floats(loaded[s], &plain[s], o8_place_of(&cursor, chunk)));
+                          o8_load_floats(loaded[s], &plain[s], o8_position_of(&cursor, chunk)));
             O8_EACH_VECTOR (i) {
                 o8_f value[O8_MAX_STATES] = {loaded[0][i], loaded[1][i], loaded[2][i]};
                 o8_f number[O8_MAX_STATES] = O8_ZERO;
@@ -71,17 +71,17 @@ O8_FN void o8_encode_blocks(const o8_conversion *conversion, const o8_formats *f
     if (rejected && conversion->rejected) o8_atomic_add(conversion->rejected, (uint64_t)rejected);
 }
 
-O8_FN void o8_store_undithered(const o8_floats *floats, o8_place place, const o8_f *x) {
+O8_FN void o8_store_undithered(const o8_floats *floats, o8_position position, const o8_f *x) {
     o8_u halfway[O8_PACK];
     O8_EACH_VECTOR (i) halfway[i] = o8_no_dither(0).first;
-    o8_store_floats(floats, place, x, halfway);
+    o8_store_floats(floats, position, x, halfway);
 }
 
-O8_FN void o8_store_values(const o8_floats *plain, o8_place place,
+O8_FN void o8_store_values(const o8_floats *plain, o8_position position,
                            o8_f value[O8_PACK][O8_MAX_STATES], int s) {
     o8_f column[O8_PACK];
     O8_EACH_VECTOR (i) column[i] = value[i][s] + 0.0F; /* no -0 */
-    if (plain->data) o8_store_undithered(plain, place, column);
+    if (plain->data) o8_store_undithered(plain, position, column);
 }
 
 O8_FN void o8_decode_blocks(const o8_conversion *conversion, const o8_formats *formats,
@@ -95,12 +95,12 @@ O8_FN void o8_decode_blocks(const o8_conversion *conversion, const o8_formats *f
         o8_scales scales = o8_load_scales(&state, formats, cursor.block);
         o8_decoders decoders = o8_decoders_of(formats, &scales);
         O8_EACH_CHUNK (chunk, &cursor) {
-            o8_place place = o8_place_of(&cursor, chunk);
+            o8_position position = o8_position_of(&cursor, chunk);
             o8_f value[O8_PACK][O8_MAX_STATES] = O8_ZERO;
-            o8_staged_state staged;
-            o8_fetch_state(&staged, &state, formats, place);
-            o8_read_state(value, &staged, &state, formats, &decoders, eps, place);
-            O8_EACH_STATE(formats->count, o8_store_values(&plain[s], place, value, s));
+            o8_fetched_state fetched;
+            o8_fetch_state(&fetched, &state, formats, position);
+            o8_read_state(value, &fetched, &state, formats, &decoders, eps, position);
+            O8_EACH_STATE(formats->count, o8_store_values(&plain[s], position, value, s));
         }
     }
 }
@@ -110,10 +110,10 @@ O8_FN void o8_copy_blocks(const o8_conversion *conversion, o8_cursor cursor) {
     const o8_floats target = conversion->plain[1];
     O8_EACH_BLOCK (&cursor) {
         O8_EACH_CHUNK (chunk, &cursor) {
-            o8_place place = o8_place_of(&cursor, chunk);
+            o8_position position = o8_position_of(&cursor, chunk);
             o8_f x[O8_PACK];
-            o8_load_floats(x, &source, place);
-            o8_store_undithered(&target, place, x);
+            o8_load_floats(x, &source, position);
+            o8_store_undithered(&target, position, x);
         }
     }
 }

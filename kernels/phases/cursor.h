@@ -45,11 +45,11 @@ O8_FN void o8_pass_block(o8_cursor *cursor, int length) {
 O8_FN void o8_next_block(o8_cursor *cursor) { o8_pass_block(cursor, o8_block_length(cursor)); }
 
 /* Neighbouring members have neighbouring chunks. */
-O8_FN int o8_chunk_offset(int chunk) { return (chunk * O8_TEAM + o8_member()) * O8_CHUNK; }
+O8_FN int o8_chunk_offset(int chunk) { return (chunk * O8_TEAM + o8_thread_in_team()) * O8_CHUNK; }
 
-O8_FN o8_place o8_place_of(const o8_cursor *cursor, int chunk) {
+O8_FN o8_position o8_position_of(const o8_cursor *cursor, int chunk) {
     int offset = o8_chunk_offset(chunk);
-    return o8_place_at(cursor->at + offset, o8_block_length(cursor) - offset);
+    return o8_position_at(cursor->at + offset, o8_block_length(cursor) - offset);
 }
 
 #define O8_EACH_BLOCK(cursor) for (; (cursor)->blocks_left > 0; o8_next_block(cursor))

@@ -62,7 +62,7 @@ O8_FN bool o8_has_only_nonfinite_grads(const o8_job *job) {
         bool found = false;
         O8_UNROLL
         for (int i = 0; i < 16; i++) {
-            int64_t at = first + i * O8_TEAM + o8_member();
+            int64_t at = first + i * O8_TEAM + o8_thread_in_team();
             found |= o8_is_finite_at(job, at < size ? at : 0);
         }
         if (o8_team_max(found)) return false;
@@ -86,7 +86,7 @@ O8_FN void o8_decide_job(const o8_plan *plan, uint32_t job_index, bool final) {
     o8_verdict verdict = o8_verdict_of(plan);
     bool skip = verdict.skip || !job->header;
     bool sits_out = !skip && o8_has_only_nonfinite_grads(job);
-    if (o8_member() != 0) return;
+    if (o8_thread_in_team() != 0) return;
     if (skip) {
         o8_decide_to_skip(decision);
         return;
@@ -139,7 +139,7 @@ O8_FN void o8_run_item(const o8_plan *plan, uint32_t item, o8_phase phase) {
         o8_sum_job(plan, item, phase);
     else if (item < plan->job_count)
         o8_decide_job(plan, item, phase == O8_DECIDE);
-    else if (o8_member() == 0)
+    else if (o8_thread_in_team() == 0)
         o8_record_step(plan);
 }
 

@@ -27,7 +27,7 @@ O8_FN void o8_apply_f64(const o8_plan *plan, uint32_t job_index, int64_t first_b
     const bool zero_grad = plan->config.zero_grad;
     int64_t end = o8_end_of_blocks(&job, first_block, block_count);
     int left_out = 0;
-    for (int64_t at = first_block * O8_BLOCK_SIZE + o8_member(); at < end; at += O8_TEAM) {
+    for (int64_t at = first_block * O8_BLOCK_SIZE + o8_thread_in_team(); at < end; at += O8_TEAM) {
         if (!decision.skip) {
             o8_element element = o8_load_f64(&job, spec.states, decision.k.f64, at);
             left_out += !o8_advance_usable(&spec, &element, decision.k.f64);

@@ -19,16 +19,16 @@ O8_FN void o8_measure_rule_as(const o8_plan *plan, uint32_t job_index, int64_t f
         o8_scales scales = o8_load_scales(&operands.state, &operands.formats, cursor.block);
         o8_decoders decoders = o8_decoders_of(&operands.formats, &scales);
         O8_EACH_CHUNK (chunk, &cursor) {
-            o8_place place = o8_place_of(&cursor, chunk);
+            o8_position position = o8_position_of(&cursor, chunk);
             o8_element elements[O8_PACK];
-            o8_load_chunk(elements, &operands, &decoders, place);
+            o8_load_chunk(elements, &operands, &decoders, position);
             O8_EACH_VECTOR (i) {
                 o8_f terms[O8_SUMS];
                 o8_rule_terms(spec, &elements[i], k, terms);
                 o8_add_squares(o8_accumulators_of(&first, chunk, i),
-                               o8_clear_padding(terms[0], place, i));
+                               o8_clear_padding(terms[0], position, i));
                 o8_add_squares(o8_accumulators_of(&second, chunk, i),
-                               o8_clear_padding(terms[1], place, i));
+                               o8_clear_padding(terms[1], position, i));
             }
         }
     }

@@ -26,9 +26,10 @@ O8_FN void o8_add_square(o8_f *sum, o8_f *error, o8_f x) {
     *sum = rounded;
 }
 
-O8_FN void o8_add_chunk(o8_float_sums *sums, int chunk, const o8_floats *grad, o8_place place) {
+O8_FN void o8_add_chunk(o8_float_sums *sums, int chunk, const o8_floats *grad,
+                        o8_position position) {
     o8_f g[O8_PACK];
-    o8_load_floats(g, grad, place);
+    o8_load_floats(g, grad, position);
     O8_EACH_VECTOR (i) {
         o8_add_square(&sums->sum[chunk][i], &sums->error[chunk][i], g[i]);
         sums->bits_seen |= o8_bits(g[i]);
@@ -41,12 +42,12 @@ O8_FN void o8_add_regular_tile(o8_float_sums *sums, void *tile, o8_dtype dtype) 
     O8_UNROLL_4_ON_CUDA
     for (int at = 0; at < O8_TILE_ELEMENTS; at += O8_BLOCK_SIZE)
         for (int chunk = 0; chunk < O8_OWN_CHUNKS; chunk++)
-            o8_add_chunk(sums, chunk, &grad, o8_regular_place_at(at + o8_chunk_offset(chunk)));
+            o8_add_chunk(sums, chunk, &grad, o8_regular_position_at(at + o8_chunk_offset(chunk)));
 }
 
 O8_FN void o8_add_tile(o8_float_sums *sums, const o8_floats *grad, int size) {
-    int lead = o8_lead_of(grad->data, o8_float_width(grad));
-    if (size == O8_TILE_ELEMENTS && lead == 0) {
+    int misalignment = o8_misalignment_of(grad->data, o8_float_width(grad));
+    if (size == O8_TILE_ELEMENTS && misalignment == 0) {
         if (grad->dtype == O8_F32) o8_add_regular_tile(sums, grad->data, O8_F32);
         if (grad->dtype == O8_BF16) o8_add_regular_tile(sums, grad->data, O8_BF16);
         if (grad->dtype == O8_F16) o8_add_regular_tile(sums, grad->data, O8_F16);
@@ -55,8 +56,9 @@ O8_FN void o8_add_tile(o8_float_sums *sums, const o8_floats *grad, int size) {
     for (int at = 0; at < size; at += O8_BLOCK_SIZE) {
         int length = o8_at_most(size - at, O8_BLOCK_SIZE);
         for (int chunk = 0; chunk < O8_OWN_CHUNKS; chunk++) {
-            o8_place place = o8_rotated_place(at, length, o8_chunk_offset(chunk), lead);
-            if (o8_has_elements(place)) o8_add_chunk(sums, chunk, grad, place);
+            o8_position position =
+                o8_rotated_position(at, length, o8_chunk_offset(chunk), misalignment);
+            if (o8_has_elements(position)) o8_add_chunk(sums, chunk, grad, position);
         }
     }
 }
@@ -73,7 +75,7 @@ O8_FN bool o8_sum_in_floats(const o8_floats *grad, int size, double *total) {
     *total = o8_total(&own);
     bool all_zero = o8_team_max(o8_max_lane(sums.bits_seen & ~O8_SIGN_BIT)) == 0;
     /* Above this limit, all that can have underflowed is less than a double's last bit. */
-    bool in_range = o8_member() == 0 && *total >= 0x1p-80 && *total < INFINITY;
+    bool in_range = o8_thread_in_team() == 0 && *total >= 0x1p-80 && *total < INFINITY;
     return all_zero || o8_team_max(in_range);
 }
 
@@ -86,7 +88,7 @@ O8_FN double o8_sum_in_doubles(const o8_floats *grad, int size, double *nonfinit
     O8_EACH_BLOCK (&cursor) {
         O8_EACH_CHUNK (chunk, &cursor) {
             o8_f g[O8_PACK];
-            o8_load_floats(g, grad, o8_place_of(&cursor, chunk));
+            o8_load_floats(g, grad, o8_position_of(&cursor, chunk));
             O8_EACH_VECTOR (i) {
                 o8_mask finite = o8_is_finite(g[i]);
                 count += O8_WIDTH - o8_count(finite);

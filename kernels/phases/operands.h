@@ -61,26 +61,28 @@ O8_FN void o8_advance_operands(o8_operands *operands, int64_t blocks, int64_t el
 
 /* A chunk's bytes, from all arrays. Fetching and reading are apart so that a GPU has all its loads
  * under way before it waits for one. */
-typedef struct o8_staged {
-    o8_staged_floats weight, grad;
-    o8_staged_state state;
-} o8_staged;
+typedef struct o8_fetched_chunk {
+    o8_fetched_floats weight, grad;
+    o8_fetched_state state;
+} o8_fetched_chunk;
 
-O8_FN void o8_fetch_chunk(o8_staged *staged, const o8_operands *operands, o8_place place) {
-    o8_fetch_floats(&staged->weight, &operands->weight, place);
-    o8_fetch_floats(&staged->grad, &operands->grad, place);
-    o8_fetch_state(&staged->state, &operands->state, &operands->formats, place);
+O8_FN void o8_fetch_chunk(o8_fetched_chunk *fetched, const o8_operands *operands,
+                          o8_position position) {
+    o8_fetch_floats(&fetched->weight, &operands->weight, position);
+    o8_fetch_floats(&fetched->grad, &operands->grad, position);
+    o8_fetch_state(&fetched->state, &operands->state, &operands->formats, position);
 }
 
-O8_FN void o8_read_chunk(o8_element *elements, const o8_staged *staged, const o8_operands *operands,
-                         const o8_decoders *decoders, o8_place place) {
+O8_FN void o8_read_chunk(o8_element *elements, const o8_fetched_chunk *fetched,
+                         const o8_operands *operands, const o8_decoders *decoders,
+                         o8_position position) {
     o8_f state[O8_PACK][O8_MAX_STATES] = O8_ZERO;
     o8_f weight[O8_PACK];
     o8_f grad[O8_PACK];
-    o8_read_state(state, &staged->state, &operands->state, &operands->formats, decoders,
-                  operands->k[O8_PREVIOUS_EPS], place);
-    o8_read_floats(weight, &staged->weight, &operands->weight, place);
-    o8_read_floats(grad, &staged->grad, &operands->grad, place);
+    o8_read_state(state, &fetched->state, &operands->state, &operands->formats, decoders,
+                  operands->k[O8_PREVIOUS_EPS], position);
+    o8_read_floats(weight, &fetched->weight, &operands->weight, position);
+    o8_read_floats(grad, &fetched->grad, &operands->grad, position);
     O8_EACH_VECTOR (i) {
         o8_set_element(&elements[i], weight[i], grad[i], operands->k);
         O8_EACH_STATE(O8_MAX_STATES, elements[i].state[s] = state[i][s]);
@@ -88,10 +90,10 @@ O8_FN void o8_read_chunk(o8_element *elements, const o8_staged *staged, const o8
 }
 
 O8_FN void o8_load_chunk(o8_element *elements, const o8_operands *operands,
-                         const o8_decoders *decoders, o8_place place) {
-    o8_staged staged;
-    o8_fetch_chunk(&staged, operands, place);
-    o8_read_chunk(elements, &staged, operands, decoders, place);
+                         const o8_decoders *decoders, o8_position position) {
+    o8_fetched_chunk fetched;
+    o8_fetch_chunk(&fetched, operands, position);
+    o8_read_chunk(elements, &fetched, operands, decoders, position);
 }
 
 #endif

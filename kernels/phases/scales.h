@@ -43,15 +43,14 @@ O8_FN void o8_store_scales(const o8_blocks *state, const o8_formats *formats, in
                            const o8_scales *scales, int lane) {
     int words = o8_scale_words(formats);
     uint32_t *stored = o8_stored_scales(state, formats, block);
-    if (o8_member() == 0) O8_EACH_STATE(words, stored[s] = o8_lane(&scales->word[s], lane));
+    if (o8_thread_in_team() == 0) O8_EACH_STATE(words, stored[s] = o8_lane(&scales->word[s], lane));
 }
 
 O8_FN o8_scale o8_scale_of(const o8_scales *scales, o8_format format, int s) {
     o8_scale scale = {scales->word[s], o8_splat_u(0)};
-    if (format.code == O8_CODE_RANGE)
-        scale.step = o8_low_half_times(scales->word[O8_RANGE_STEP_WORD], 16);
-    else if (format.code != O8_CODE_DYNAMIC && s == O8_RANGE_STEP_WORD)
-        scale.top &= 0xffff0000U;
+    if (o8_traits[format.code].has_step)
+        scale.step = o8_low_half_times(scales->word[O8_STEP_WORD], 16);
+    if (o8_traits[format.code].top_bits == 16 && s == O8_STEP_WORD) scale.top &= 0xffff0000U;
     return scale;
 }
 
@@ -70,7 +69,7 @@ O8_FN o8_extents o8_empty_extents(void) {
 
 O8_FN o8_extent o8_extent_of_team(o8_format format, o8_extent own) {
     own.absmax = o8_splat_u(o8_team_max(o8_max_lane(own.absmax)));
-    if (format.code == O8_CODE_RANGE)
+    if (o8_traits[format.code].uses_least)
         own.least_key = o8_splat_u(o8_team_min(o8_min_lane(own.least_key)));
     return own;
 }
@@ -82,23 +81,23 @@ O8_FN o8_extents o8_extents_of_team(const o8_formats *formats, o8_extents own) {
     return own;
 }
 
-O8_FN o8_encoder o8_settle_scale(o8_scales *scales, int s, o8_format format, o8_extent extent,
-                                 const o8_scales *before_step) {
+O8_FN o8_encoder o8_choose_scale_of_state(o8_scales *scales, int s, o8_format format,
+                                          o8_extent extent, const o8_scales *before_step) {
     o8_scale old = o8_scale_of(before_step ? before_step : scales, format, s);
     o8_scale scale = o8_choose_scale(format, extent, before_step ? &old : NULL);
     scales->word[s] |= scale.top;
-    scales->word[O8_RANGE_STEP_WORD] |= scale.step / 16;
+    scales->word[O8_STEP_WORD] |= scale.step / 16;
     return o8_encoder_of(format, scale);
 }
 
 /* Chooses `scales` for the extents of a whole block. `before_step` is NULL outside a step. */
-O8_FN o8_encoders o8_settle_scales(o8_scales *scales, const o8_formats *formats,
+O8_FN o8_encoders o8_choose_scales(o8_scales *scales, const o8_formats *formats,
                                    const o8_extents *extents, const o8_scales *before_step) {
     o8_encoders encoders = O8_ZERO;
     O8_EACH_STATE(O8_MAX_STATES, scales->word[s] = o8_splat_u(0));
     O8_EACH_STATE(o8_scaled_states(formats),
-                  encoders.state[s] = o8_settle_scale(scales, s, formats->state[s],
-                                                      extents->state[s], before_step));
+                  encoders.state[s] = o8_choose_scale_of_state(scales, s, formats->state[s],
+                                                               extents->state[s], before_step));
     return encoders;
 }
 

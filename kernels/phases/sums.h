@@ -48,7 +48,7 @@ O8_FN double o8_total_of_column(const double *column, int64_t count) {
 }
 
 O8_FN void o8_store_sums(double *sums, double first, double second) {
-    if (o8_member() != 0) return;
+    if (o8_thread_in_team() != 0) return;
     sums[0] = first;
     sums[1] = second;
 }

@@ -13,24 +13,24 @@ O8_FN bool o8_all_finite(const o8_element *elements) {
     return o8_count(o8_less(squares, o8_splat(0x1p100F))) == O8_WIDTH;
 }
 
-O8_FN void o8_stage_element(const o8_operands *operands, o8_place place, int i,
+O8_FN void o8_stage_element(const o8_operands *operands, o8_position position, int i,
                             const o8_element *element, o8_pending *pending, o8_extents *extents) {
     const o8_formats *formats = &operands->formats;
     o8_f number[O8_MAX_STATES] = O8_ZERO;
     o8_to_numbers(formats, element->state, operands->k[O8_EPS], element->watch, number);
-    O8_EACH_STATE(formats->count, number[s] = o8_clear_padding(number[s], place, i));
+    O8_EACH_STATE(formats->count, number[s] = o8_clear_padding(number[s], position, i));
     o8_stage_state(pending, extents, formats, i, number);
 }
 
 /* Gives the chunk's directions and stages its new state. That is right only if the gradients pass
  * o8_all_finite() and the watch, if any, stays in range. */
-O8_FN void o8_update_quickly(const o8_rule_spec *rule, const o8_operands *operands, o8_place place,
-                             o8_element *elements, o8_watch *watch, o8_f *direction,
-                             o8_pending *pending, o8_extents *extents) {
+O8_FN void o8_update_quickly(const o8_rule_spec *rule, const o8_operands *operands,
+                             o8_position position, o8_element *elements, o8_watch *watch,
+                             o8_f *direction, o8_pending *pending, o8_extents *extents) {
     O8_EACH_VECTOR (i) {
         elements[i].watch = watch;
         direction[i] = rule->update(&elements[i], operands->k, rule->with);
-        o8_stage_element(operands, place, i, &elements[i], pending, extents);
+        o8_stage_element(operands, position, i, &elements[i], pending, extents);
     }
 }
 
@@ -41,9 +41,9 @@ O8_FN o8_f o8_fade(o8_format format, o8_f value) {
 }
 
 /* For any input. Gives the new weights, and returns how many elements were left out. */
-O8_FN int o8_update_carefully(const o8_rule_spec *rule, const o8_operands *operands, o8_place place,
-                              o8_element *elements, o8_f *weight, o8_pending *pending,
-                              o8_extents *extents) {
+O8_FN int o8_update_carefully(const o8_rule_spec *rule, const o8_operands *operands,
+                              o8_position position, o8_element *elements, o8_f *weight,
+                              o8_pending *pending, o8_extents *extents) {
     int left_out = O8_CHUNK;
     O8_EACH_VECTOR (i) {
         o8_mask usable = o8_advance_usable(rule, &elements[i], operands->k);
@@ -57,7 +57,7 @@ O8_FN int o8_update_carefully(const o8_rule_spec *rule, const o8_operands *opera
         if (operands->weight.dtype == O8_F16)
             weight[i] = o8_select(o8_is_nan(weight[i]), o8_from_bits(o8_splat_u(O8_GPU_NAN_BITS)),
                                   weight[i]);
-        o8_stage_element(operands, place, i, &elements[i], pending, extents);
+        o8_stage_element(operands, position, i, &elements[i], pending, extents);
     }
     return left_out;
 }
@@ -72,14 +72,14 @@ O8_FN o8_dither o8_dither_of(const o8_operands *operands, int quantity, int64_t 
 
 /* What o8_store_floats() takes for the chunk's weights. */
 O8_FN void o8_dither_weights(o8_u *values, const o8_operands *operands, o8_dither dither,
-                             o8_place place, const o8_element *elements) {
+                             o8_position position, const o8_element *elements) {
     if (!o8_is_dithered(&operands->weight)) return;
     if (O8_WIDTH > 1 && !operands->keys.gradient_mixer) { /* on a GPU a branch would cost as much */
-        O8_EACH_VECTOR (i) values[i] = o8_dither_at(dither, place, i);
+        O8_EACH_VECTOR (i) values[i] = o8_dither_at(dither, position, i);
         return;
     }
     O8_EACH_VECTOR (i)
-        values[i] = o8_mixed_dither_at(dither, o8_dither_base(&operands->weight), place, i,
+        values[i] = o8_mixed_dither_at(dither, o8_dither_base(&operands->weight), position, i,
                                        o8_bits(elements[i].grad) * operands->keys.gradient_mixer);
 }
 
@@ -91,9 +91,9 @@ O8_FN o8_state_dither o8_state_dither_of(const o8_operands *operands, int64_t at
     return dither;
 }
 
-O8_FN void o8_zero_grad(const o8_operands *operands, o8_place place) {
+O8_FN void o8_zero_grad(const o8_operands *operands, o8_position position) {
     o8_u zeros[O8_PACK] = O8_ZERO;
-    o8_store(operands->grad.data, o8_float_width(&operands->grad), place, zeros);
+    o8_store(operands->grad.data, o8_float_width(&operands->grad), position, zeros);
 }
 
 #endif

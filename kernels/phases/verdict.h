@@ -28,7 +28,7 @@ O8_FN void o8_judge(const o8_plan *plan) {
     int64_t measured = plan->measures_all ? plan->job_count : 0;
     double squares = o8_total_of_column(plan->grad_sums, measured);
     double nonfinite = o8_total_of_column(plan->grad_sums + 1, measured);
-    if (o8_member() != 0) return;
+    if (o8_thread_in_team() != 0) return;
 
     bool bad = o8_has_bad_device_value(plan);
     o8_verdict *verdict = plan->verdict;
