@@ -5,8 +5,8 @@ pkg_check_modules(O8_JANSSON REQUIRED IMPORTED_TARGET jansson>=2.11)
 pkg_check_modules(O8_XXHASH REQUIRED libxxhash>=0.8)
 
 set(o8_checkpoint_sources
-    arrays checksum checksum_avx2 file header json load manifest match pieces reader records
-    reencode replace save transfer)
+    abi_0_1 arrays checksum checksum_avx2 file header json json_fields
+    load manifest match pieces reader records replace save transfer)
 list(TRANSFORM o8_checkpoint_sources REPLACE "(.+)" "src/checkpoint/\\1.c")
 add_library(o8_checkpoint OBJECT ${o8_checkpoint_sources})
 o8_configure_part(o8_checkpoint)

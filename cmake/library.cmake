@@ -14,6 +14,9 @@ function(o8_configure_part target)
 endfunction()
 
 add_library(o8_core OBJECT
+  src/abi_0_1.c
+  src/alarm.c
+  src/by_name.c
   src/config.c
   src/contents.c
   src/convert.c
@@ -24,14 +27,21 @@ add_library(o8_core OBJECT
   src/master.c
   src/optimizer.c
   src/optimizer_access.c
+  src/option_table.c
   src/options.c
   src/overlap.c
+  src/param.c
   src/planner.c
   src/quantize.c
+  src/recode.c
   src/state.c
   src/state_access.c
+  src/state_convert.c
   src/step.c
+  src/struct_size.c
   src/tensor.c
+  src/variants.c
+  src/views.c
   src/workspace.c
   kernels/cpu/backend.c
   kernels/cpu/f64.c

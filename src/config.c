@@ -1,7 +1,5 @@
 #include "src/config.h"
-#include "src/error.h"
-
-#include <float.h>
+#include "src/struct_size.h"
 
 static const o8_config defaults = {.struct_size = sizeof defaults,
                                    .growth_factor = 2,
@@ -9,47 +7,34 @@ static const o8_config defaults = {.struct_size = sizeof defaults,
                                    .growth_interval = 2000};
 #define FIRST_DYNAMIC_SCALE 65536
 
-static const o8_range growth = {1 + DBL_EPSILON, FLT_MAX, "more than 1, and finite in fp32", NULL};
-static const o8_range backoff = {FLT_MIN, 1 - DBL_EPSILON / 2, "more than 0, and less than 1",
-                                 NULL};
-
-/* These are also what a checkpoint holds, so zero_grad, which is the calling loop's affair, is
- * absent. */
-enum { HAS_DYNAMIC_SCALE = 1 };
-#define FIELD(member, range, needs) O8_FIELD(o8_config, member, range, needs)
-static const o8_field fields[] = {
-    FIELD(seed, o8_any, 0),
-    FIELD(max_grad_norm, o8_amount, 0),
-    FIELD(skip_nonfinite, o8_flag, 0),
-    FIELD(loss_scale, o8_positive, 0),
-    FIELD(dynamic_loss_scale, o8_flag, 0),
-    FIELD(growth_factor, growth, HAS_DYNAMIC_SCALE),
-    FIELD(backoff_factor, backoff, HAS_DYNAMIC_SCALE),
-    FIELD(growth_interval, o8_positive, HAS_DYNAMIC_SCALE),
-};
-const o8_fields o8_config_fields = O8_FIELDS(fields);
-
 void o8_config_init(o8_config *config, size_t struct_size) {
-    if (!config || struct_size < sizeof struct_size) return;
-    memset(config, 0, struct_size);
-    if (struct_size == sizeof *config) memcpy(config, &defaults, sizeof defaults);
-    config->struct_size = struct_size;
+    o8_init_struct(config, struct_size, &defaults, sizeof defaults);
 }
 
-/* A default passes even outside the range: a loss_scale of 0 is off. */
+o8_status o8_complete_config(const o8_config *config, o8_config *whole) {
+    *whole = defaults;
+    if (!config) return O8_OK;
+    O8_REQUIRE_STRUCT(config, O8_LEAST_CONFIG, o8_default_config);
+    o8_copy_over(whole, config, config->struct_size);
+    return O8_OK;
+}
+
+bool o8_is_default_setting(const o8_field *field, const o8_config *config) {
+    return o8_field_number(field, config) == o8_field_number(field, &defaults);
+}
+
 static o8_status check_fields(const o8_config *config) {
-    for (const o8_field *field = fields; field < o8_config_fields.end; field++) {
-        if (o8_field_value(field, config) == o8_field_value(field, &defaults)) continue;
+    O8_EACH_FIELD (field, o8_config_fields) {
+        if (o8_is_default_setting(field, config)) continue;
         O8_TRY(o8_check_field(field, config, "config"));
-        if (field->needs == HAS_DYNAMIC_SCALE && !config->dynamic_loss_scale)
-            return O8_REFUSE("config.%s has no effect without dynamic_loss_scale", field->name);
+        if (field->use == O8_IF_DYNAMIC_SCALE && !config->dynamic_loss_scale)
+            return O8_REFUSE("config.%s has no effect without dynamic_loss_scale",
+                             field->about.name);
     }
     return O8_OK;
 }
 
 o8_status o8_resolve_config(const o8_config *config, o8_config *resolved) {
-    if (!config) config = &defaults;
-    O8_REQUIRE_STRUCT(config, o8_default_config);
     O8_TRY(check_fields(config));
     O8_TRY(o8_check_array("config.grad_scale_pointer", config->grad_scale_pointer, false,
                           sizeof(float)));
@@ -62,4 +47,26 @@ o8_status o8_resolve_config(const o8_config *config, o8_config *resolved) {
         resolved->loss_scale = FIRST_DYNAMIC_SCALE;
     if (resolved->loss_scale > 0) resolved->skip_nonfinite = true;
     return O8_OK;
+}
+
+static o8_status accept(const o8_config *config, o8_config *resolved) {
+    o8_config whole;
+    O8_TRY(o8_complete_config(config, &whole));
+    return o8_resolve_config(&whole, resolved);
+}
+
+o8_status o8_config_check(const o8_config *config) {
+    o8_config resolved;
+    return accept(config, &resolved);
+}
+
+bool o8_config_needs_all_grads(const o8_config *config) {
+    o8_config resolved;
+    return accept(config, &resolved) == O8_OK &&
+           (resolved.max_grad_norm > 0 || resolved.skip_nonfinite);
+}
+
+float o8_config_first_loss_scale(const o8_config *config) {
+    o8_config resolved;
+    return accept(config, &resolved) == O8_OK ? o8_first_loss_scale(&resolved) : 0;
 }

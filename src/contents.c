@@ -3,25 +3,27 @@
 #include "kernels/phases/percentile.h"
 #include "kernels/phases/scales.h"
 #include "src/error.h"
-#include "src/state.h"
+#include "src/param.h"
 #include "src/tensor.h"
 
 #include <math.h>
 #include <stdlib.h>
 
-static const o8_range norm = {0, INFINITY, "0 or more", NULL};
-
-#define FIELD(member, range) O8_FIELD(o8_step_state, member, range, 0)
+#define FIELD(member, ...) O8_FIELD(o8_step_state, member, __VA_ARGS__)
 static const o8_field step_table[] = {
-    FIELD(grad_norm, norm),          FIELD(skipped_steps, o8_counts), FIELD(nonfinite, o8_any),
-    FIELD(finite_streak, o8_counts), FIELD(loss_scale, o8_positive),  FIELD(last_skipped, o8_flag),
+    FIELD(grad_norm, O8_BOUNDS(0, INFINITY, "0 or more")),
+    FIELD(skipped_steps, O8_COUNTER),
+    FIELD(nonfinite, O8_ANY_UINT64),
+    FIELD(finite_streak, O8_COUNTER),
+    FIELD(loss_scale, O8_POSITIVE),
+    FIELD(last_skipped, O8_FLAG),
 };
 #undef FIELD
 const o8_fields o8_step_state_fields = O8_FIELDS(step_table);
 
-static const o8_field header_table[] = {O8_FIELD(o8_state_header, step, o8_counts, 0),
-                                        O8_FIELD(o8_state_header, nonfinite, o8_any, 0),
-                                        O8_FIELD(o8_state_header, ratio_eps, o8_amount, 0)};
+static const o8_field header_table[] = {O8_FIELD(o8_state_header, step, O8_COUNTER),
+                                        O8_FIELD(o8_state_header, nonfinite, O8_ANY_UINT64),
+                                        O8_FIELD(o8_state_header, ratio_eps, O8_AMOUNT)};
 const o8_fields o8_header_fields = O8_FIELDS(header_table);
 
 const o8_buffer *o8_part_buffer(const o8_state *state, o8_part part) {
@@ -55,6 +57,12 @@ static bool doubles_are_sound(const double *x, size_t count, bool is_signed) {
     int sound = 1;
     for (size_t i = 0; i < count; i++) sound &= (x[i] >= least) & (x[i] <= DBL_MAX);
     return sound;
+}
+
+static const char bad_value[] = "has a value that is not finite, or a negative square";
+
+const char *o8_find_flaw_in_doubles(const double *x, size_t count, bool is_signed) {
+    return doubles_are_sound(x, count, is_signed) ? NULL : bad_value;
 }
 
 static bool scales_are_sound(const uint32_t *words, size_t count, const o8_formats *formats) {
@@ -99,7 +107,7 @@ const char *o8_find_flaw(const o8_state *state, const o8_formats *formats, o8_pa
     bool is_signed = formats->state[part].is_signed;
     bool sound = state->bits == 32 ? floats_are_sound(data, bytes / sizeof(float), is_signed)
                                    : doubles_are_sound(data, bytes / sizeof(double), is_signed);
-    return sound ? NULL : "has a value that is not finite, or a negative square";
+    return sound ? NULL : bad_value;
 }
 
 enum { PIECE_BYTES = 3 << 18 }; /* whole blocks of one, two or three scale words */
@@ -118,8 +126,7 @@ static o8_status check_part(o8_session *session, const o8_state *state, const o8
     return O8_OK;
 }
 
-static o8_status check_contents(o8_session *session, const o8_state *state,
-                                const o8_formats *formats) {
+o8_status o8_check_contents(o8_session *session, const o8_state *state, const o8_formats *formats) {
     o8_state_header header;
     O8_TRY(o8_check_reach(session, "header", state->header.data));
     O8_TRY(session->backend->copy(session, &header, state->header.data, sizeof header));
@@ -134,18 +141,11 @@ static o8_status check_contents(o8_session *session, const o8_state *state,
 }
 
 static o8_status check_state(o8_device device, const o8_param *param, void *stream) {
-    o8_variant variant;
-    o8_state used;
-    O8_TRY(o8_check_options(param->options, &variant));
-    O8_TRY(o8_check_state_layout(param, &variant, &used));
-    /* As in a step, a buffer that the options do not call for is not looked at. */
-    for (o8_part part = 0; part < O8_PART_COUNT; part++)
-        ((o8_buffer *)o8_part_buffer(&used, part))->data = o8_part_buffer(param->state, part)->data;
-    used.header = param->state->header;
-    o8_formats formats = o8_formats_of(&variant.spec, o8_state_storage(&used));
+    o8_whole_param whole;
+    O8_TRY(o8_accept_param(param, &whole));
     o8_session session;
     O8_TRY(o8_open(&session, device, stream));
-    return o8_close(&session, check_contents(&session, &used, &formats));
+    return o8_close(&session, o8_check_contents(&session, &whole.state, &whole.formats));
 }
 
 o8_status o8_state_check(o8_device device, const o8_param *param, void *stream) {

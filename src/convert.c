@@ -3,8 +3,9 @@
 
 #include <inttypes.h>
 
-static bool overlap(o8_buffer a, o8_buffer b) {
-    return a.data && b.data && (uintptr_t)a.data < (uintptr_t)b.data + b.bytes &&
+bool o8_buffers_overlap(o8_buffer a, o8_buffer b) {
+    return a.data && b.data && a.bytes && b.bytes &&
+           (uintptr_t)a.data < (uintptr_t)b.data + b.bytes &&
            (uintptr_t)b.data < (uintptr_t)a.data + a.bytes;
 }
 
@@ -38,7 +39,7 @@ static o8_status check_buffers(o8_session *session, const o8_conversion *convers
         O8_TRY(o8_check_reach(session, name, buffers[i].data));
         for (int j = i < O8_MAX_STATES && only_reads_plain ? O8_MAX_STATES : i + 1; j < BUFFERS;
              j++)
-            if (overlap(buffers[i], buffers[j]))
+            if (o8_buffers_overlap(buffers[i], buffers[j]))
                 return O8_REFUSE("%s overlaps another array of the call", name);
     }
     return O8_OK;

@@ -4,6 +4,8 @@
 
 #include "src/device.h"
 
+bool o8_buffers_overlap(o8_buffer a, o8_buffer b);
+
 /* Checks the plain arrays, which messages call `plain_name`, against the device and the rest. */
 o8_status o8_run_conversion(o8_session *session, const o8_conversion *conversion,
                             const char *plain_name);

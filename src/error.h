@@ -28,15 +28,6 @@ O8_PRINTF(1) void o8_prefix_error(const char *format, ...);
         if (!(pointer)) return O8_REFUSE(#pointer " is NULL");                                     \
     } while (0)
 
-/* For a struct that starts with struct_size; `maker` is the function to get one from. */
-#define O8_REQUIRE_STRUCT(pointer, maker)                                                          \
-    do {                                                                                           \
-        O8_REQUIRE(pointer);                                                                       \
-        if ((pointer)->struct_size != sizeof *(pointer))                                           \
-            return O8_REFUSE(#pointer ".struct_size is %zu, not %zu: start from " #maker "()",     \
-                             (pointer)->struct_size, sizeof *(pointer));                           \
-    } while (0)
-
 /* An array may be NULL only if it is not `needed`. The alignment is a power of two. */
 static inline o8_status o8_check_array(const char *field, const void *address, bool needed,
                                        size_t alignment) {

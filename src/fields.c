@@ -1,33 +1,30 @@
 #include "src/fields.h"
 #include "src/error.h"
 
-#include <float.h>
+#include <inttypes.h>
+#include <limits.h>
+#include <math.h>
 
-const o8_range o8_flag = {0, 1, "false or true", NULL};
-const o8_range o8_amount = {0, FLT_MAX, "0 or more, and finite in fp32", NULL};
-const o8_range o8_positive = {FLT_MIN, FLT_MAX, "more than 0, and finite in fp32", NULL};
-const o8_range o8_fraction = {0, 1, "from 0 to 1", NULL};
-const o8_range o8_proper_fraction = {0, 1 - DBL_EPSILON / 2, "0 or more, and less than 1", NULL};
-const o8_range o8_any = {-0x1p63, 0x1p64, "any number", NULL};
-const o8_range o8_counts = {0, 0x1p62, "from 0 to 2^62", NULL};
-const o8_range o8_widths = {0, 32, "0, 8 or 32", NULL};
-
-static const char *const codec_names[] = {"adaptive", "dynamic"};
-static const char *const dtype_names[] = {"f32", "bf16", "f16", "f64"};
-const o8_range o8_codecs = {0, O8_CODEC_DYNAMIC, "an o8_codec", codec_names};
-const o8_range o8_dtypes = {0, O8_F64, "an o8_dtype", dtype_names};
+const char *const o8_codec_names[] = {"adaptive", "dynamic"};
+const char *const o8_dtype_names[] = {"f32", "bf16", "f16", "f64"};
 
 const char *o8_codec_name(o8_codec codec) {
-    return (unsigned)codec <= O8_CODEC_DYNAMIC ? codec_names[codec] : NULL;
+    return (unsigned)codec <= O8_CODEC_DYNAMIC ? o8_codec_names[codec] : NULL;
 }
 
 const char *o8_dtype_name(o8_dtype dtype) {
-    return (unsigned)dtype <= O8_F64 ? dtype_names[dtype] : NULL;
+    return (unsigned)dtype <= O8_F64 ? o8_dtype_names[dtype] : NULL;
 }
 
-double o8_field_value(const o8_field *field, const void *owner) {
+const o8_field *o8_find_field(o8_fields fields, const char *name) {
+    O8_EACH_FIELD (field, fields)
+        if (name && strcmp(field->about.name, name) == 0) return field;
+    return NULL;
+}
+
+double o8_field_number(const o8_field *field, const void *owner) {
     const void *address = (const char *)owner + field->offset;
-    switch (field->type) {
+    switch (field->storage) {
     case O8_FIELD_DOUBLE: return *(const double *)address;
     case O8_FIELD_FLOAT: return *(const float *)address;
     case O8_FIELD_INT64: return (double)*(const int64_t *)address;
@@ -37,15 +34,82 @@ double o8_field_value(const o8_field *field, const void *owner) {
     }
 }
 
+static bool is_whole(double number) {
+    return number >= 0 && number < 0x1p64 && number == floor(number);
+}
+
+o8_value o8_get_field(const o8_field *field, const void *owner) {
+    o8_value value = {.type = field->about.type, .real = o8_field_number(field, owner)};
+    if (is_whole(value.real)) value.integer = (uint64_t)value.real;
+    if (field->storage == O8_FIELD_INT64 || field->storage == O8_FIELD_UINT64)
+        memcpy(&value.integer, (const char *)owner + field->offset, sizeof value.integer);
+    if (field->about.choices && value.real >= 0 && value.real <= field->about.most)
+        value.choice = field->about.choices[value.integer];
+    return value;
+}
+
+static bool to_integer(const o8_option *about, o8_value value, uint64_t *integer) {
+    switch (value.type) {
+    case O8_TYPE_BOOL:
+    case O8_TYPE_INTEGER: *integer = value.integer; return true;
+    case O8_TYPE_REAL:
+        if (is_whole(value.real)) *integer = (uint64_t)value.real;
+        return is_whole(value.real);
+    case O8_TYPE_CHOICE:
+        for (*integer = 0; about->choices && value.choice && *integer <= about->most; ++*integer)
+            if (strcmp(value.choice, about->choices[*integer]) == 0) return true;
+        return false;
+    default: return false;
+    }
+}
+
+static bool store_real(const o8_field *field, void *address, double real) {
+    if (field->storage == O8_FIELD_DOUBLE) {
+        *(double *)address = real;
+        return true;
+    }
+    if (!(fabs(real) <= FLT_MAX) || (float)real != real) return false;
+    *(float *)address = (float)real;
+    return true;
+}
+
+bool o8_store_field(const o8_field *field, void *owner, o8_value value) {
+    static const uint64_t most[] = {[O8_FIELD_INT64] = INT64_MAX,
+                                    [O8_FIELD_UINT64] = UINT64_MAX,
+                                    [O8_FIELD_INT] = INT_MAX,
+                                    [O8_FIELD_BOOL] = 1};
+    void *address = (char *)owner + field->offset;
+    bool is_real = field->about.type == O8_TYPE_REAL;
+    if (is_real && value.type == O8_TYPE_REAL) return store_real(field, address, value.real);
+    uint64_t integer = 0;
+    if (!to_integer(&field->about, value, &integer)) return false;
+    if (is_real) return store_real(field, address, (double)integer);
+    if (integer > most[field->storage]) return false;
+    if (field->storage == O8_FIELD_BOOL)
+        *(bool *)address = integer;
+    else if (field->storage == O8_FIELD_INT)
+        *(int *)address = (int)integer;
+    else
+        *(uint64_t *)address = integer;
+    return true;
+}
+
+o8_status o8_refuse_value(const o8_field *field, o8_value value, const char *owner_name) {
+    const o8_option *about = &field->about;
+#define REFUSE(format, shown)                                                                      \
+    O8_REFUSE("%s.%s is " format ", and must be %s", owner_name, about->name, shown, about->bounds)
+    if (value.type == O8_TYPE_REAL) return REFUSE("%g", value.real);
+    if (value.type == O8_TYPE_CHOICE) return REFUSE("\"%.64s\"", value.choice ? value.choice : "");
+    return REFUSE("%" PRIu64, value.integer);
+}
+
 o8_status o8_check_field(const o8_field *field, const void *owner, const char *owner_name) {
-    double value = o8_field_value(field, owner);
-    if (value >= field->range->least && value <= field->range->most) return O8_OK;
-    return O8_REFUSE("%s.%s is %g, and must be %s", owner_name, field->name, value,
-                     field->range->text);
+    double number = o8_field_number(field, owner);
+    if (number >= field->about.least && number <= field->about.most) return O8_OK;
+    return o8_refuse_value(field, o8_real_value(number), owner_name);
 }
 
 o8_status o8_check_fields(o8_fields fields, const void *owner, const char *owner_name) {
-    for (const o8_field *field = fields.begin; field < fields.end; field++)
-        O8_TRY(o8_check_field(field, owner, owner_name));
+    O8_EACH_FIELD (field, fields) O8_TRY(o8_check_field(field, owner, owner_name));
     return O8_OK;
 }

@@ -1,7 +1,7 @@
 #include "src/master.h"
 #include "quant/half.h"
 #include "src/error.h"
-#include "src/state.h"
+#include "src/param.h"
 #include "src/tensor.h"
 
 #include <inttypes.h>
@@ -75,13 +75,13 @@ o8_status o8_sample_master(const o8_tensor *tensor) {
 }
 
 static o8_status check_master(o8_device device, const o8_param *param, void *stream) {
-    o8_variant variant;
-    O8_TRY(o8_check_options(param->options, &variant));
-    O8_TRY(o8_check_param(param, &variant));
+    o8_whole_param whole;
+    O8_TRY(o8_accept_param(param, &whole));
+    O8_TRY(o8_check_tensor_pointers(&whole.tensor, &whole.options));
     o8_session session;
     O8_TRY(o8_open(&session, device, stream));
-    o8_status status = o8_check_tensor_reach(&session, param->tensor);
-    return o8_close(&session, status ? status : o8_compare_master(&session, param->tensor));
+    o8_status status = o8_check_tensor_reach(&session, &whole.tensor);
+    return o8_close(&session, status ? status : o8_compare_master(&session, &whole.tensor));
 }
 
 o8_status o8_master_check(o8_device device, const o8_param *param, void *stream) {

@@ -1,9 +1,10 @@
 /* The handle's life: creating it, adding to it, stepping, destroying it. */
 #include "src/optimizer.h"
 #include "src/config.h"
-#include "src/error.h"
 #include "src/master.h"
-#include "src/options.h"
+#include "src/state.h"
+#include "src/step.h"
+#include "src/struct_size.h"
 #include "src/tensor.h"
 #include "src/workspace.h"
 
@@ -47,15 +48,19 @@ static o8_status set_up(o8_optimizer *optimizer, const o8_options *options) {
     return o8_close(&session, allocate_step_memory(&session, optimizer));
 }
 
-o8_status o8_optimizer_create(o8_optimizer **optimizer, const o8_options *options,
-                              const o8_config *config) {
+o8_status o8_optimizer_init(o8_optimizer **optimizer, o8_struct_sizes sizes,
+                            const o8_options *options, const o8_config *config) {
     O8_REQUIRE(optimizer);
     *optimizer = NULL;
-    o8_config resolved;
-    O8_TRY(o8_resolve_config(config, &resolved));
+    o8_config whole;
+    O8_TRY(o8_check_struct_sizes(sizes));
+    O8_TRY(o8_config_check(config));
+    O8_TRY(o8_complete_config(config, &whole));
     o8_optimizer *created = calloc(1, sizeof *created);
     if (!created) return O8_NO_MEMORY;
-    created->config = config ? *config : resolved;
+    created->sizes = sizes;
+    created->config = whole;
+    created->config.struct_size = sizes.config;
     o8_status status = set_up(created, options);
     if (status == O8_OK)
         *optimizer = created;
@@ -87,8 +92,9 @@ o8_status o8_optimizer_add_group(o8_optimizer *optimizer, const o8_options *opti
                                  size_t *group) {
     O8_REQUIRE(optimizer);
     o8_variant variant;
-    O8_TRY(o8_check_options(options, &variant));
-    o8_options copy = *options; /* they may be a view of the array that is about to move */
+    o8_options copy;
+    O8_TRY(o8_accept_options(options, &copy, &variant));
+    copy.struct_size = optimizer->sizes.options;
     if (optimizer->group_count == optimizer->group_capacity) {
         size_t capacity = doubled(optimizer->group_capacity);
         o8_options *groups = realloc(optimizer->groups, capacity * sizeof *groups);
@@ -171,8 +177,10 @@ o8_status o8_optimizer_add_tensor(o8_optimizer *optimizer, size_t group, const o
                                   size_t *index) {
     O8_TRY(o8_check_group(optimizer, group));
     o8_entry entry = {.group = group};
-    O8_TRY(o8_state_describe(&entry.state, tensor, &optimizer->groups[group]));
-    entry.tensor = *tensor;
+    O8_TRY(o8_blame(o8_complete_tensor(tensor, &entry.tensor), tensor, O8_NO_INDEX));
+    O8_TRY(o8_blame(o8_describe_state(&entry.state, &entry.tensor, &optimizer->groups[group]),
+                    tensor, O8_NO_INDEX));
+    entry.tensor.struct_size = optimizer->sizes.tensor;
     o8_session session;
     O8_TRY(o8_open(&session, optimizer->config.device, NULL));
     O8_TRY(o8_blame(o8_close(&session, add_entry(&session, optimizer, entry)), &entry.tensor,
@@ -184,6 +192,6 @@ o8_status o8_optimizer_add_tensor(o8_optimizer *optimizer, size_t group, const o
 o8_status o8_optimizer_step(o8_optimizer *optimizer, void *stream) {
     O8_TRY(o8_check_whole(optimizer));
     for (size_t i = 0; i < optimizer->count; i++) optimizer->params[i] = o8_param_at(optimizer, i);
-    return o8_step(&optimizer->config, optimizer->params, optimizer->count, optimizer->step_state,
-                   &optimizer->workspace, stream);
+    return o8_step_complete(&optimizer->config, optimizer->params, optimizer->count,
+                            optimizer->step_state, &optimizer->workspace, stream);
 }

@@ -18,6 +18,7 @@ typedef struct o8_members {
 } o8_members;
 
 struct o8_optimizer {
+    o8_struct_sizes sizes; /* the caller's, which the structs here show */
     o8_config config;
     o8_step_state *step_state;
 

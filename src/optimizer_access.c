@@ -74,16 +74,18 @@ o8_status o8_optimizer_set_options(o8_optimizer *optimizer, size_t group,
                                    const o8_options *options) {
     o8_variant variant;
     O8_TRY(o8_check_group(optimizer, group));
-    O8_TRY(o8_check_options(options, &variant));
-    O8_TRY(check_on_cpu(optimizer, "options.lr_pointer", options->lr_pointer));
+    o8_options whole;
+    O8_TRY(o8_accept_options(options, &whole, &variant));
+    O8_TRY(check_on_cpu(optimizer, "options.lr_pointer", whole.lr_pointer));
     const o8_members *members = &optimizer->members[group];
     for (size_t i = members->first, left = members->count; left > 0;
          i = optimizer->entries[i].next_in_group, left--) {
         o8_param param = o8_param_at(optimizer, i);
-        param.options = options;
+        param.options = &whole;
         O8_TRY(o8_blame(o8_check_param(&param, &variant), param.tensor, i));
     }
-    optimizer->groups[group] = *options;
+    whole.struct_size = optimizer->sizes.options;
+    optimizer->groups[group] = whole;
     return O8_OK;
 }
 
@@ -94,7 +96,7 @@ o8_status o8_restart_loss_scale(o8_session *session, o8_step_state *step_state,
     O8_TRY(o8_resolve_config(config, &resolved));
     O8_TRY(session->backend->wait(session));
     O8_TRY(session->backend->copy(session, &state, step_state, sizeof state));
-    state.loss_scale = resolved.loss_scale > 0 ? (float)resolved.loss_scale : 1;
+    state.loss_scale = o8_first_loss_scale(&resolved);
     state.finite_streak = 0;
     return session->backend->copy(session, step_state, &state, sizeof state);
 }
@@ -102,8 +104,11 @@ o8_status o8_restart_loss_scale(o8_session *session, o8_step_state *step_state,
 o8_status o8_optimizer_set_config(o8_optimizer *optimizer, const o8_config *config) {
     O8_REQUIRE(optimizer);
     O8_REQUIRE(config);
-    o8_config resolved;
-    O8_TRY(o8_resolve_config(config, &resolved));
+    o8_config whole;
+    O8_TRY(o8_config_check(config));
+    O8_TRY(o8_complete_config(config, &whole));
+    whole.struct_size = optimizer->sizes.config;
+    config = &whole;
     const o8_config *old = &optimizer->config;
     if (config->device.kind != old->device.kind || config->device.index != old->device.index)
         return O8_REFUSE("config.device cannot change its kind or index: the state lives there");

@@ -1,75 +1,48 @@
 #include "src/options.h"
-#include "kernels/rules/table.h"
-#include "src/error.h"
+#include "src/struct_size.h"
 
-static const o8_range percentile = {0, 100, "from 0 to 100", NULL};
-static const char *const rounding_names[] = {"stochastic", "nearest", "residual8", "residual16",
-                                             "master"};
-static const o8_range rounding = {0, O8_ROUND_MASTER, "an o8_rounding", rounding_names};
-
-#define FIELD(member, range, needs) O8_FIELD(o8_options, member, range, needs)
-static const o8_field fields[] = {
-    FIELD(lr, o8_amount, 0),
-    FIELD(weight_decay, o8_amount, 0),
-    FIELD(decoupled_weight_decay, o8_flag, 0),
-    FIELD(maximize, o8_flag, 0),
-    FIELD(beta1, o8_proper_fraction, O8_HAS_BETAS),
-    FIELD(beta2, o8_proper_fraction, O8_HAS_BETAS),
-    FIELD(eps, o8_amount, O8_HAS_EPS),
-    FIELD(amsgrad, o8_flag, O8_HAS_AMSGRAD),
-    FIELD(alpha, o8_amount, O8_HAS_ALPHA),
-    FIELD(centered, o8_flag, O8_HAS_CENTERED),
-    FIELD(momentum, o8_fraction, O8_HAS_MOMENTUM),
-    FIELD(dampening, o8_fraction, O8_HAS_NESTEROV),
-    FIELD(nesterov, o8_flag, O8_HAS_NESTEROV),
-    FIELD(clip_thresh, o8_positive, O8_HAS_CLIP_THRESH),
-    FIELD(lr_decay, o8_amount, O8_HAS_ACCUMULATOR),
-    FIELD(initial_accumulator, o8_amount, O8_HAS_ACCUMULATOR),
-    FIELD(beta3, o8_proper_fraction, O8_HAS_SLOW_AVERAGE),
-    FIELD(alpha_warmup, o8_amount, O8_HAS_SLOW_AVERAGE),
-    FIELD(beta3_warmup, o8_amount, O8_HAS_SLOW_AVERAGE),
-    FIELD(trust_coefficient, o8_positive, O8_HAS_TRUST),
-    FIELD(percentile_clipping, percentile, 0),
-    FIELD(state_bits, o8_widths, 0),
-    FIELD(min_8bit_size, o8_amount, 0),
-    FIELD(codec, o8_codecs, 0),
-    FIELD(rounding, rounding, 0),
-};
-const o8_fields o8_option_fields = O8_FIELDS(fields);
-
-/* `with` is matched only in the flags that the rule has. */
-static bool find_variant(o8_rule rule, unsigned with, o8_variant *variant) {
-    if (rule == O8_ADAM) rule = O8_ADAMW;
-#define TRY_VARIANT(name, row)                                                                     \
-    if ((row).rule == rule && (row).with == (with & (row).has)) {                                  \
-        *variant = (o8_variant){O8_VARIANT_##name, row};                                           \
-        return true;                                                                               \
-    }
-    O8_VARIANTS(TRY_VARIANT)
-    return false;
-}
-
-const char *o8_rule_name(o8_rule rule) {
+static void set_defaults(o8_options *options, o8_rule rule) {
     o8_variant variant;
-    if (rule == O8_ADAM) return "adam";
-    return find_variant(rule, 0, &variant) ? variant.spec.name : NULL;
-}
-
-unsigned o8_rule_has(o8_rule rule) {
-    o8_variant variant;
-    return find_variant(rule, 0, &variant) ? variant.spec.has : 0;
-}
-
-void o8_options_init(o8_options *options, size_t struct_size, o8_rule rule) {
-    if (!options || struct_size < sizeof struct_size) return;
-    memset(options, 0, struct_size);
-    options->struct_size = struct_size;
-    if (struct_size != sizeof *options) return; /* every function will say so */
     options->rule = rule;
     options->percentile_clipping = 100;
     options->min_8bit_size = 4096;
-    o8_variant variant;
-    if (find_variant(rule, 0, &variant)) variant.spec.defaults(options);
+    if (o8_rule_name(rule) && o8_find_variant(rule, 0, &variant) == O8_OK)
+        variant.spec.defaults(options);
+}
+
+void o8_options_init(o8_options *options, size_t struct_size, o8_rule rule) {
+    o8_options defaults;
+    memset(&defaults, 0, sizeof defaults);
+    set_defaults(&defaults, rule);
+    o8_init_struct(options, struct_size, &defaults, sizeof defaults);
+}
+
+o8_status o8_complete_options(const o8_options *options, o8_options *whole) {
+    O8_REQUIRE_STRUCT(options, O8_LEAST_OPTIONS, o8_default_options);
+    if (options->struct_size < sizeof *whole) *whole = o8_default_options(options->rule);
+    whole->struct_size = sizeof *whole;
+    o8_copy_over(whole, options, options->struct_size);
+    return O8_OK;
+}
+
+/* A rule has the options that it gives defaults to. They show when it writes over bytes of UNSET,
+ * which as a field's last byte make it negative, or no bool. */
+enum { UNSET = 0xff };
+
+static void mark_options(o8_options *marked, o8_rule rule) {
+    memset(marked, UNSET, sizeof *marked);
+    set_defaults(marked, rule);
+}
+
+static bool is_marked(const o8_options *marked, const o8_field *field) {
+    return field->use != O8_IF_RULE_HAS_IT ||
+           ((const unsigned char *)marked)[field->offset + field->bytes - 1] != UNSET;
+}
+
+bool o8_rule_has_field(o8_rule rule, const o8_field *field) {
+    o8_options marked;
+    mark_options(&marked, rule);
+    return is_marked(&marked, field);
 }
 
 static o8_status check_combinations(const o8_options *options) {
@@ -89,20 +62,28 @@ static o8_status check_combinations(const o8_options *options) {
 }
 
 o8_status o8_check_options(const o8_options *options, o8_variant *variant) {
-    O8_REQUIRE_STRUCT(options, o8_default_options);
-    if (!find_variant(options->rule, 0, variant))
-        return O8_REFUSE("options.rule is %d, which is no rule", (int)options->rule);
-    for (const o8_field *field = fields; field < o8_option_fields.end; field++) {
-        if (!(field->needs & ~variant->spec.has))
+    O8_TRY(o8_find_variant(options->rule, 0, variant));
+    o8_options marked;
+    mark_options(&marked, options->rule);
+    O8_EACH_FIELD (field, o8_option_fields) {
+        if (is_marked(&marked, field))
             O8_TRY(o8_check_field(field, options, "options"));
-        else if (o8_field_value(field, options) != 0)
-            return O8_REFUSE("options.%s is set, but %s has no such option", field->name,
+        else if (o8_field_number(field, options) != 0)
+            return O8_REFUSE("options.%s is set, but %s has no such option", field->about.name,
                              o8_rule_name(options->rule));
     }
     O8_TRY(check_combinations(options));
-    unsigned with = (options->amsgrad ? O8_HAS_AMSGRAD : 0) |
-                    (options->centered ? O8_HAS_CENTERED : 0) |
-                    (options->momentum > 0 ? O8_HAS_MOMENTUM : 0);
-    if (with) find_variant(options->rule, with, variant);
-    return O8_OK;
+    unsigned with = o8_variant_flags(options);
+    return with ? o8_find_variant(options->rule, with, variant) : O8_OK;
+}
+
+o8_status o8_accept_options(const o8_options *options, o8_options *whole, o8_variant *variant) {
+    O8_TRY(o8_complete_options(options, whole));
+    return o8_check_options(whole, variant);
+}
+
+o8_status o8_options_check(const o8_options *options) {
+    o8_options whole;
+    o8_variant variant;
+    return o8_accept_options(options, &whole, &variant);
 }

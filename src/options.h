@@ -1,21 +1,19 @@
-/* A group's options: defaults, checks, and the variant of the rule that they call for. */
+/* A group's options: their defaults and checks. */
 #ifndef O8_SRC_OPTIONS_H
 #define O8_SRC_OPTIONS_H
 
-#include "kernels/rules/rule.h"
-#include "src/fields.h"
+#include "src/option_table.h"
+#include "src/variants.h"
 
-typedef struct o8_variant {
-    int index; /* in the table of rules */
-    o8_rule_spec spec;
-} o8_variant;
+/* Copies the caller's struct over its rule's defaults. */
+o8_status o8_complete_options(const o8_options *options, o8_options *whole);
 
-/* All but the rule and the pointer. */
-extern const o8_fields o8_option_fields;
+bool o8_rule_has_field(o8_rule rule, const o8_field *field);
 
-/* Its O8_HAS_ flags. */
-unsigned o8_rule_has(o8_rule rule);
-
+/* Of complete options. Sets the variant that they call for. */
 o8_status o8_check_options(const o8_options *options, o8_variant *variant);
+
+/* Completes and checks them. */
+o8_status o8_accept_options(const o8_options *options, o8_options *whole, o8_variant *variant);
 
 #endif

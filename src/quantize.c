@@ -1,12 +1,12 @@
 /* Blockwise quantization on its own. */
 #include "src/convert.h"
-#include "src/error.h"
+#include "src/struct_size.h"
 #include "src/tensor.h"
 
 #include <inttypes.h>
 
 static o8_status describe(const o8_quantized *quantized, o8_formats *formats) {
-    O8_REQUIRE_STRUCT(quantized, o8_make_quantized);
+    O8_REQUIRE_STRUCT(quantized, sizeof *quantized, o8_make_quantized);
     if ((unsigned)quantized->codec > O8_CODEC_DYNAMIC)
         return O8_REFUSE("quantized.codec is %d, which is no o8_codec", (int)quantized->codec);
     if (quantized->size < 0 || quantized->size > O8_MOST_ELEMENTS)

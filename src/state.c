@@ -1,5 +1,5 @@
 #include "src/state.h"
-#include "src/error.h"
+#include "src/struct_size.h"
 #include "src/tensor.h"
 
 #include <inttypes.h>
@@ -110,19 +110,48 @@ static o8_status lay_out(o8_state *state, const o8_tensor *tensor, const o8_opti
     return O8_OK;
 }
 
+o8_status o8_describe_state(o8_state *state, const o8_tensor *tensor, const o8_options *options) {
+    o8_variant variant;
+    O8_TRY(o8_check_options(options, &variant));
+    return lay_out(state, tensor, options, &variant.spec);
+}
+
 o8_status o8_state_init(o8_state *state, size_t struct_size, const o8_tensor *tensor,
                         const o8_options *options) {
     O8_REQUIRE(state);
-    if (struct_size != sizeof *state)
-        return O8_REFUSE("the state's struct_size is %zu, not %zu", struct_size, sizeof *state);
-    o8_variant variant;
-    o8_status status = o8_check_options(options, &variant);
-    return o8_blame(status ? status : lay_out(state, tensor, options, &variant.spec), tensor,
-                    O8_NO_INDEX);
+    O8_TRY(o8_check_struct_size("state", struct_size, sizeof *state, sizeof *state,
+                                "o8_state_describe"));
+    o8_options whole_options;
+    o8_tensor whole_tensor;
+    o8_status status = o8_complete_options(options, &whole_options);
+    if (status == O8_OK) status = o8_complete_tensor(tensor, &whole_tensor);
+    if (status == O8_OK) status = o8_describe_state(state, &whole_tensor, &whole_options);
+    return o8_blame(status, tensor, O8_NO_INDEX);
+}
+
+bool o8_options_share_state(const o8_options *a, const o8_options *b) {
+    o8_options x, y;
+    o8_variant of_x, of_y;
+    return o8_accept_options(a, &x, &of_x) == O8_OK && o8_accept_options(b, &y, &of_y) == O8_OK &&
+           of_x.index == of_y.index && x.state_bits == y.state_bits &&
+           x.min_8bit_size == y.min_8bit_size && x.codec == y.codec &&
+           o8_residual_width(x.rounding) == o8_residual_width(y.rounding) &&
+           (x.percentile_clipping < 100) == (y.percentile_clipping < 100);
+}
+
+bool o8_codes_are_equal(const o8_formats *a, const o8_formats *b) {
+    for (int s = 0; s < a->count; s++)
+        if (a->state[s].code != b->state[s].code) return false;
+    return true;
+}
+
+double o8_ratio_eps_for(double stored, const o8_options *options) {
+    double eps = stored > 0 ? stored : options->eps;
+    return eps > O8_SMALLEST_EPS ? eps : O8_SMALLEST_EPS;
 }
 
 o8_status o8_state_bind(o8_state *state, void *memory) {
-    O8_REQUIRE_STRUCT(state, o8_state_describe);
+    O8_REQUIRE_STRUCT(state, sizeof *state, o8_state_describe);
     O8_TRY(o8_check_array("memory", memory, true, 8));
     char *next = memory;
     for (int number = 0; number < O8_STATE_BUFFERS; number++) {
@@ -187,7 +216,7 @@ o8_status o8_check_state_layout(const o8_param *param, const o8_variant *variant
                                 o8_state *needed) {
     const o8_state *state = param->state;
     O8_TRY(lay_out(needed, param->tensor, param->options, &variant->spec));
-    O8_REQUIRE_STRUCT(state, o8_state_describe);
+    O8_REQUIRE_STRUCT(state, sizeof *state, o8_state_describe);
     O8_TRY(compare_layouts(state, needed));
     return check_buffers(state, needed, param, &variant->spec);
 }

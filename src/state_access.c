@@ -1,7 +1,8 @@
 /* Reads and writes a tensor's state and master weights as fp32. */
 #include "src/convert.h"
-#include "src/error.h"
+#include "src/param.h"
 #include "src/state.h"
+#include "src/struct_size.h"
 #include "src/tensor.h"
 
 #include <inttypes.h>
@@ -11,7 +12,7 @@
 
 o8_status o8_state_read_header(o8_device device, const o8_state *state, o8_state_header *header,
                                void *stream) {
-    O8_REQUIRE_STRUCT(state, o8_state_describe);
+    O8_REQUIRE_STRUCT(state, sizeof *state, o8_state_describe);
     O8_REQUIRE(header);
     O8_TRY(o8_check_array("state.header", state->header.data, true, 8));
     o8_session session;
@@ -20,10 +21,10 @@ o8_status o8_state_read_header(o8_device device, const o8_state *state, o8_state
                     session.backend->copy(&session, header, state->header.data, sizeof *header));
 }
 
-static o8_status check_float_param(const o8_param *param, o8_variant *variant) {
-    O8_TRY(o8_check_options(param->options, variant));
-    O8_TRY(o8_check_param(param, variant));
-    if (param->tensor->dtype == O8_F64)
+static o8_status check_float_param(const o8_param *param, o8_whole_param *whole) {
+    O8_TRY(o8_accept_param(param, whole));
+    O8_TRY(o8_check_tensor_pointers(&whole->tensor, &whole->options));
+    if (whole->tensor.dtype == O8_F64)
         return O8_REFUSE(
             "dtype is f64, whose weights and state are plain doubles that fp32 cannot hold");
     return O8_OK;
@@ -32,16 +33,15 @@ static o8_status check_float_param(const o8_param *param, o8_variant *variant) {
 static o8_status describe_state(o8_conversion *conversion, const o8_param *param,
                                 const float *const *values) {
     static const char *const names[O8_MAX_STATES] = {"values[0]", "values[1]", "values[2]"};
-    o8_variant variant;
-    O8_TRY(check_float_param(param, &variant));
+    o8_whole_param whole;
+    O8_TRY(check_float_param(param, &whole));
     O8_REQUIRE(values);
-    conversion->formats = o8_formats_of(&variant.spec, o8_state_storage(param->state));
+    conversion->formats = whole.formats;
     conversion->state = o8_state_blocks(param->state);
     conversion->header = param->state->header.data;
-    conversion->ratio_eps =
-        param->options->eps > O8_SMALLEST_EPS ? param->options->eps : O8_SMALLEST_EPS;
+    conversion->ratio_eps = o8_ratio_eps_for(0, &whole.options);
     bool needed = conversion->direction == O8_ENCODE && o8_size_of(param->tensor) > 0;
-    for (int s = 0; s < variant.spec.states && s < O8_MAX_STATES; s++) {
+    for (int s = 0; s < whole.state.count && s < O8_MAX_STATES; s++) {
         O8_TRY(o8_check_array(names[s], values[s], needed, sizeof(float)));
         conversion->plain[s] = o8_plain_floats((void *)values[s], O8_F32);
     }
@@ -95,11 +95,11 @@ o8_status o8_state_from_f32(o8_device device, const o8_param *param,
 
 static o8_status copy_master(o8_device device, const o8_param *param, float *master, bool sets,
                              void *stream) {
-    o8_variant variant;
-    O8_TRY(check_float_param(param, &variant));
+    o8_whole_param whole;
+    O8_TRY(check_float_param(param, &whole));
     int64_t size = o8_size_of(param->tensor);
     O8_TRY(o8_check_array("master", master, size > 0, sizeof(float)));
-    o8_floats kept = o8_weights_of(param);
+    o8_floats kept = o8_weights_of(&whole.param);
     if (kept.rounding == O8_ROUND_STOCHASTIC) kept.rounding = O8_ROUND_NEAREST;
     o8_conversion conversion = {.direction = O8_COPY, .state = {.rows = 1, .row_length = size}};
     conversion.plain[sets] = kept;

@@ -1,8 +1,10 @@
 /* The stateless step: check everything, hand the table over, run the phases. */
+#include "src/step.h"
 #include "src/config.h"
 #include "src/error.h"
 #include "src/master.h"
 #include "src/overlap.h"
+#include "src/param.h"
 #include "src/planner.h"
 #include "src/tensor.h"
 
@@ -14,6 +16,7 @@ typedef struct step {
     o8_rounds rounds;
     o8_table table; /* in host memory */
     const o8_param *params;
+    bool params_are_complete;
     o8_workspace workspace;
 } step;
 
@@ -44,7 +47,7 @@ static o8_status run_phases(step *self) {
     return run(self, O8_APPLY);
 }
 
-static o8_status hand_over(step *self) {
+static o8_status upload_table(step *self) {
     o8_table table = self->table;
     if (self->session.backend->upload) {
         size_t bytes =
@@ -102,6 +105,9 @@ static o8_status sample_masters(step *self) {
 
 static o8_status plan_and_run(step *self) {
     size_t count = self->plan.job_count;
+    if (!self->params_are_complete)
+        O8_TRY(o8_complete_params(&self->params, count,
+                                  o8_completion_room_in(&self->workspace, count)));
     self->table = o8_table_in(self->workspace.host.data, count);
     O8_TRY(o8_fill_table(&self->plan, &self->rounds, &self->table, self->params, &self->session));
     o8_step_memory memory = {self->params,
@@ -113,7 +119,7 @@ static o8_status plan_and_run(step *self) {
     O8_TRY(check_shards(self));
     O8_TRY(check_reach(self));
     O8_TRY(sample_masters(self));
-    O8_TRY(hand_over(self));
+    O8_TRY(upload_table(self));
     return run_phases(self);
 }
 
@@ -144,15 +150,30 @@ static o8_status run_in_workspace(step *self, const o8_workspace *given) {
     return status;
 }
 
+static o8_status take_step(step *self, const o8_config *config, const o8_workspace *workspace,
+                           void *stream) {
+    O8_TRY(o8_resolve_config(config, &self->plan.config));
+    if (config->dynamic_loss_scale && !self->plan.step_state)
+        return O8_REFUSE("step_state is NULL, and config.dynamic_loss_scale needs one");
+    O8_TRY(o8_check_array("step_state", self->plan.step_state, false, 8));
+    O8_TRY(o8_open(&self->session, config->device, stream));
+    return o8_close(&self->session, run_in_workspace(self, workspace));
+}
+
+o8_status o8_step_complete(const o8_config *config, const o8_param *params, size_t count,
+                           o8_step_state *step_state, const o8_workspace *workspace, void *stream) {
+    step self = {.plan = {.job_count = (uint32_t)count, .step_state = step_state},
+                 .params = params,
+                 .params_are_complete = true};
+    return take_step(&self, config, workspace, stream);
+}
+
 o8_status o8_step(const o8_config *config, const o8_param *params, size_t count,
                   o8_step_state *step_state, const o8_workspace *workspace, void *stream) {
+    o8_config whole;
     O8_TRY(o8_check_param_list(params, count));
+    O8_TRY(o8_complete_config(config, &whole));
     step self = {.plan = {.job_count = (uint32_t)count, .step_state = step_state},
                  .params = params};
-    O8_TRY(o8_resolve_config(config, &self.plan.config));
-    if (self.plan.config.dynamic_loss_scale && !step_state)
-        return O8_REFUSE("step_state is NULL, and config.dynamic_loss_scale needs one");
-    O8_TRY(o8_check_array("step_state", step_state, false, 8));
-    O8_TRY(o8_open(&self.session, self.plan.config.device, stream));
-    return o8_close(&self.session, run_in_workspace(&self, workspace));
+    return take_step(&self, &whole, workspace, stream);
 }

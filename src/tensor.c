@@ -1,5 +1,5 @@
 #include "src/tensor.h"
-#include "src/error.h"
+#include "src/struct_size.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -26,8 +26,14 @@ static o8_status check_shard(const o8_tensor *tensor) {
     return O8_OK;
 }
 
+o8_status o8_complete_tensor(const o8_tensor *tensor, o8_tensor *whole) {
+    O8_REQUIRE_STRUCT(tensor, O8_LEAST_TENSOR, o8_make_tensor);
+    *whole = (o8_tensor){.struct_size = sizeof *whole};
+    o8_copy_over(whole, tensor, tensor->struct_size);
+    return O8_OK;
+}
+
 o8_status o8_check_tensor_shape(const o8_tensor *tensor) {
-    O8_REQUIRE_STRUCT(tensor, o8_make_tensor);
     O8_TRY(check_dtypes(tensor));
     if (tensor->rows < 0) return O8_REFUSE("rows is %" PRId64 ", which is negative", tensor->rows);
     if (tensor->row_length < 0)
@@ -68,7 +74,8 @@ o8_label o8_label_of(const o8_tensor *tensor, size_t index) {
     size_t used = strlen(label.text);
     if (index != O8_NO_INDEX)
         used += (size_t)snprintf(label.text + used, sizeof label.text - used, " %zu", index);
-    if (tensor && tensor->struct_size == sizeof *tensor && tensor->name)
+    if (tensor && tensor->struct_size >= O8_LEAST_TENSOR && tensor->struct_size <= sizeof *tensor &&
+        tensor->name)
         (void)snprintf(label.text + used, sizeof label.text - used, " \"%.200s\"", tensor->name);
     return label;
 }

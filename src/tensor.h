@@ -36,7 +36,10 @@ static inline o8_rounding o8_rounding_of(const o8_tensor *tensor, const o8_optio
     return o8_dtype_width(tensor->dtype) == 2 ? options->rounding : O8_ROUND_NEAREST;
 }
 
-/* All but the pointers. */
+/* Copies the caller's struct over the defaults. */
+o8_status o8_complete_tensor(const o8_tensor *tensor, o8_tensor *whole);
+
+/* Of a complete tensor: all but the pointers. */
 o8_status o8_check_tensor_shape(const o8_tensor *tensor);
 o8_status o8_check_tensor_pointers(const o8_tensor *tensor, const o8_options *options);
 o8_status o8_check_tensor_reach(o8_session *session, const o8_tensor *tensor);

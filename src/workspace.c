@@ -1,6 +1,7 @@
 #include "src/workspace.h"
 #include "src/error.h"
 #include "src/overlap.h"
+#include "src/param.h"
 #include "src/tensor.h"
 
 static size_t table_bytes(size_t count) {
@@ -18,6 +19,10 @@ void *o8_overlap_scratch_in(const o8_workspace *workspace, size_t count) {
     return (char *)workspace->host.data + table_bytes(count);
 }
 
+void *o8_completion_room_in(const o8_workspace *workspace, size_t count) {
+    return (char *)o8_overlap_scratch_in(workspace, count) + o8_overlap_scratch_bytes(count);
+}
+
 void o8_point_at_scratch(o8_plan *plan, const o8_workspace *workspace) {
     size_t count = plan->job_count;
     plan->verdict = (o8_verdict *)((char *)workspace->device.data + table_bytes(count));
@@ -28,7 +33,8 @@ void o8_point_at_scratch(o8_plan *plan, const o8_workspace *workspace) {
 }
 
 void o8_size_workspace(o8_workspace *workspace, size_t count, int64_t tiles) {
-    workspace->host.bytes = table_bytes(count) + o8_overlap_scratch_bytes(count);
+    workspace->host.bytes =
+        table_bytes(count) + o8_overlap_scratch_bytes(count) + o8_completion_bytes(count);
     workspace->device.bytes = table_bytes(count) + sizeof(o8_verdict) +
                               count * sizeof(o8_decision) +
                               (2 * count + (size_t)tiles) * O8_SUMS * sizeof(double);
@@ -47,6 +53,11 @@ o8_status o8_workspace_describe(o8_workspace *workspace, const o8_param *params,
     int64_t tiles = 0;
     for (size_t i = 0; i < count; i++) {
         const o8_tensor *tensor = params[i].tensor;
+        o8_tensor whole;
+        if (!tensor || tensor->struct_size != sizeof whole) {
+            O8_TRY(o8_blame(o8_complete_tensor(tensor, &whole), tensor, i));
+            tensor = &whole;
+        }
         O8_TRY(o8_blame(o8_check_tensor_shape(tensor), tensor, i));
         tiles += o8_most_tiles_of(tensor);
     }

@@ -21,6 +21,7 @@ void o8_size_workspace(o8_workspace *workspace, size_t count, int64_t tiles);
 /* Either buffer starts with room for a table. */
 o8_table o8_table_in(void *buffer, size_t count);
 void *o8_overlap_scratch_in(const o8_workspace *workspace, size_t count);
+void *o8_completion_room_in(const o8_workspace *workspace, size_t count);
 void o8_point_at_scratch(o8_plan *plan, const o8_workspace *workspace);
 
 #endif

@@ -20,7 +20,7 @@ static const struct {
     settings changes;
 } bad_options[] = {
     {O8_ADAMW, {OPTION(struct_size, 0)}},
-    {O8_ADAMW, {OPTION(struct_size, sizeof(o8_options) - 8)}},
+    {O8_ADAMW, {OPTION(struct_size, sizeof(o8_options) + 8)}},
     {O8_ADAMW, {OPTION(rule, O8_RULE_COUNT)}},
     {O8_ADAMW, {OPTION(rule, -1)}},
     {O8_ADAMW, {OPTION(lr, -1e-3)}},

@@ -11,7 +11,8 @@
  *            returns, unless it says that it waits.
  * Threads    Calls may run at once if they write to no common handle, tensor, state or workspace.
  * Structs    Those that start with `struct_size` grow only at the end. Get them from the function
- *            named beside them, then change fields. */
+ *            named beside them, then change fields. A shorter one, from an older header, takes
+ *            the defaults for the fields that it lacks. */
 #ifndef OPTIM8_OPTIM8_H
 #define OPTIM8_OPTIM8_H
 
@@ -140,6 +141,8 @@ typedef struct o8_options {
     int64_t min_8bit_size; /* the fewest elements that get 8-bit state */
     o8_codec codec;        /* of the state arrays that get one byte an element */
     o8_rounding rounding;  /* of the tensors with 16-bit weights */
+
+    bool negate_lr; /* step with -lr: for frameworks whose schedules may end just under zero */
 } o8_options;
 
 /* The exported form of o8_default_options(), for bindings. */
@@ -150,6 +153,12 @@ static inline o8_options o8_default_options(o8_rule rule) {
     o8_options_init(&options, sizeof options, rule);
     return options;
 }
+
+/* Makes the checks that a step would. */
+O8_API o8_status o8_options_check(const o8_options *options);
+
+/* Whether both are valid, and call for the same state in every tensor. */
+O8_API bool o8_options_share_state(const o8_options *a, const o8_options *b);
 
 /* "adamw", "stable_adamw" and so on; NULL for a value that is no rule. */
 O8_API const char *o8_rule_name(o8_rule rule);
@@ -196,6 +205,15 @@ static inline o8_config o8_default_config(void) {
     return config;
 }
 
+/* Makes the checks that a step would, but for the device. */
+O8_API o8_status o8_config_check(const o8_config *config);
+
+/* Whether a step under this config has to see all gradients before it changes any weight. */
+O8_API bool o8_config_needs_all_grads(const o8_config *config);
+
+/* The factor for the first loss: 1 without scaling, and 0 for a config that is invalid. */
+O8_API float o8_config_first_loss_scale(const o8_config *config);
+
 /* What lasts from step to step and belongs to no tensor. Device memory; all zero is fresh. */
 typedef struct o8_step_state {
     double grad_norm;      /* unscaled, before clipping, of the finite elements; 0 if unmeasured */
@@ -205,6 +223,73 @@ typedef struct o8_step_state {
     float loss_scale;      /* the dynamic scale for the next loss; 0 stands for the first scale */
     int32_t last_skipped;  /* 1 if the latest step was skipped */
 } o8_step_state;
+
+/* Tells of a run that has stopped learning: again and again, but ever more rarely. Host memory.
+ * Zero it, and set `seen` if the step state is not fresh. The other fields are its own. */
+typedef struct o8_alarm {
+    o8_step_state seen;
+    int64_t streak, reported_streak, interval, quiet_steps;
+    char message[384];
+} o8_alarm;
+
+/* `now` is a host copy of the step state, `steps` steps after the previous call. Returns a warning
+ * to show, which is the alarm's `message`, or nearly always NULL. */
+O8_API const char *o8_alarm_update(o8_alarm *alarm, const o8_step_state *now, int64_t steps);
+
+/* ---- Options and settings by name --------------------------------------------------------- */
+
+typedef enum o8_type { O8_TYPE_BOOL, O8_TYPE_INTEGER, O8_TYPE_REAL, O8_TYPE_CHOICE } o8_type;
+
+/* A field of o8_options or of o8_config. The rule, the device, pointers and callbacks have none. */
+typedef struct o8_option {
+    const char *name;
+    o8_type type;
+    bool of_step;               /* it is in o8_config, and holds for all groups */
+    bool is_saved;              /* false if it is the calling loop's affair, as zero_grad is */
+    double least, most;         /* a setting's default may lie outside, and then means "off" */
+    const char *bounds;         /* the same in words, to complete "it must be" */
+    const char *const *choices; /* O8_TYPE_CHOICE: the names of 0 to `most`; otherwise NULL */
+} o8_option;
+
+/* Static memory. NULL past the last, or for an unknown name. */
+O8_API const o8_option *o8_option_at(size_t index);
+O8_API const o8_option *o8_option_named(const char *name);
+
+/* Every rule has the settings of a step. */
+O8_API bool o8_rule_has_option(o8_rule rule, const char *name);
+
+/* Setting reads the member that `type` names, and converts it if that is exact: 1e4 may set an
+ * integer, 1 a bool, and an enum's number a choice. Getting fills all members that can hold the
+ * value. */
+typedef struct o8_value {
+    o8_type type;
+    uint64_t integer;   /* O8_TYPE_INTEGER and O8_TYPE_BOOL */
+    double real;        /* O8_TYPE_REAL */
+    const char *choice; /* O8_TYPE_CHOICE */
+} o8_value;
+
+static inline o8_value o8_integer_value(uint64_t integer) {
+    o8_value value = {O8_TYPE_INTEGER, integer, 0, NULL};
+    return value;
+}
+
+static inline o8_value o8_real_value(double real) {
+    o8_value value = {O8_TYPE_REAL, 0, real, NULL};
+    return value;
+}
+
+static inline o8_value o8_choice_value(const char *choice) {
+    o8_value value = {O8_TYPE_CHOICE, 0, 0, choice};
+    return value;
+}
+
+/* A default is what these get from o8_default_options() or o8_default_config(). They refuse a name
+ * that the rule or the struct lacks, and setting refuses a value out of bounds. Whether values go
+ * together is left to the checks above. */
+O8_API o8_status o8_options_get(const o8_options *options, const char *name, o8_value *value);
+O8_API o8_status o8_options_set(o8_options *options, const char *name, o8_value value);
+O8_API o8_status o8_config_get(const o8_config *config, const char *name, o8_value *value);
+O8_API o8_status o8_config_set(o8_config *config, const char *name, o8_value value);
 
 /* ---- Tensors ------------------------------------------------------------------------------ */
 
@@ -246,6 +331,20 @@ static inline o8_tensor o8_make_tensor(const char *name, void *weight, void *gra
     tensor.row_length = row_length;
     return tensor;
 }
+
+/* Memory that may have gaps. Strides are in elements, and 0 or more. */
+typedef struct o8_view {
+    const char *name; /* for messages */
+    const void *data;
+    size_t element_bytes;
+    int dims;
+    const int64_t *sizes, *strides;
+} o8_view;
+
+/* Refuses a view that has a byte twice, or one of another's. A step makes this check for dense
+ * tensors; this one is for weights that are stepped through dense copies. Reads no element, and
+ * takes a bit for each byte that is spanned by views which interleave. */
+O8_API o8_status o8_views_check(const o8_view *views, size_t count);
 
 /* ---- State of a tensor -------------------------------------------------------------------- */
 
@@ -294,6 +393,14 @@ static inline o8_status o8_state_describe(o8_state *state, const o8_tensor *tens
 /* Points all buffers into `memory`: total_bytes of device memory, aligned to 8 bytes or, for full
  * speed, to 64. */
 O8_API o8_status o8_state_bind(o8_state *state, void *memory);
+
+/* The names of the arrays that the rule has under any options. NULL past the last. */
+O8_API const char *o8_rule_array_name(o8_rule rule, size_t index);
+
+/* For reading state that was kept without its options: changes amsgrad, centered and momentum so
+ * that they call for just these arrays, in any order, or refuses them as not the rule's. */
+O8_API o8_status o8_options_match_arrays(o8_options *options, const char *const *names,
+                                         size_t count);
 
 /* ---- The core ----------------------------------------------------------------------------- */
 
@@ -344,6 +451,34 @@ O8_API o8_status o8_state_from_f32(o8_device device, const o8_param *param,
                                    const float *const values[O8_MAX_STATES], int64_t step,
                                    void *stream);
 
+/* A state array as plain values in device memory: floats, or doubles beside f64 weights. */
+typedef struct o8_array {
+    const char *name;
+    void *values;
+} o8_array;
+
+/* Makes `to` hold what `from` holds: for a change of width, codec, rounding, dtype, amsgrad,
+ * centered, momentum or percentile clipping. Both have one rule, shape and element order, and
+ * share no memory. `to` starts zeroed. The tensors' pointers are not looked at.
+ *   arrays  take the place of those of the same name in `from`, or add to them. They may be any of
+ *           the rule's, so torch's "square_avg" and "grad_avg" make centered RMSprop's "variance"
+ *   from    may be NULL, and then `to` keeps its header, which the caller may have filled
+ * An array that follows from none is zero, and one that `to` has no place for is dropped. Refuses
+ * arrays that are not a whole state of the rule, and values that no step could have written; `to`
+ * is then unusable. Takes about 10 MB of host memory and none of the device's. Waits for the
+ * stream. */
+O8_API o8_status o8_state_convert(o8_device device, const o8_param *from, const o8_array *arrays,
+                                  size_t count, const o8_param *to, void *stream);
+
+/* Writes any of the rule's arrays that the state has, or that follow from it, as torch.optim
+ * would hold them. The tensor's pointers are not looked at. Waits for the stream. */
+O8_API o8_status o8_state_export(o8_device device, const o8_param *param, const o8_array *arrays,
+                                 size_t count, void *stream);
+
+/* The array that a conversion would drop, but which torch.optim comes back to: the momentum, while
+ * that is set to zero. Export it, and give it to the conversion that needs it again. Else NULL. */
+O8_API const char *o8_state_idle_array(const o8_state *from, const o8_state *to);
+
 /* The weights at the precision that the optimizer keeps, as fp32 in device memory. Setting what was
  * got restores the same 16-bit weights and residual. */
 O8_API o8_status o8_master_get(o8_device device, const o8_param *param, float *master,
@@ -359,9 +494,27 @@ O8_API o8_status o8_master_check(o8_device device, const o8_param *param, void *
 
 typedef struct o8_optimizer o8_optimizer;
 
+/* The caller's sizes of the structs that handles and checkpoints show. Their views state these as
+ * `struct_size`, so that a copy of one can be passed back in. */
+typedef struct o8_struct_sizes {
+    size_t options, config, tensor, state;
+} o8_struct_sizes;
+
+static inline o8_struct_sizes o8_own_struct_sizes(void) {
+    o8_struct_sizes sizes = {sizeof(o8_options), sizeof(o8_config), sizeof(o8_tensor),
+                             sizeof(o8_state)};
+    return sizes;
+}
+
+/* The exported form of o8_optimizer_create(), for bindings. */
+O8_API o8_status o8_optimizer_init(o8_optimizer **optimizer, o8_struct_sizes sizes,
+                                   const o8_options *options, const o8_config *config);
+
 /* `options` become group 0. `config` may be NULL for the defaults. Waits for the device. */
-O8_API o8_status o8_optimizer_create(o8_optimizer **optimizer, const o8_options *options,
-                                     const o8_config *config);
+static inline o8_status o8_optimizer_create(o8_optimizer **optimizer, const o8_options *options,
+                                            const o8_config *config) {
+    return o8_optimizer_init(optimizer, o8_own_struct_sizes(), options, config);
+}
 
 /* Takes NULL. On CUDA it waits for the device. */
 O8_API void o8_optimizer_destroy(o8_optimizer *optimizer);
@@ -445,8 +598,14 @@ O8_API o8_status o8_optimizer_load(o8_optimizer *optimizer, const char *path,
 /* A checkpoint file, opened to look at without an optimizer. */
 typedef struct o8_checkpoint o8_checkpoint;
 
+/* The exported form of o8_checkpoint_open(), for bindings. */
+O8_API o8_status o8_checkpoint_init(o8_checkpoint **checkpoint, o8_struct_sizes sizes,
+                                    const char *path);
+
 /* Reads and verifies the header, and checks the file's length. */
-O8_API o8_status o8_checkpoint_open(o8_checkpoint **checkpoint, const char *path);
+static inline o8_status o8_checkpoint_open(o8_checkpoint **checkpoint, const char *path) {
+    return o8_checkpoint_init(checkpoint, o8_own_struct_sizes(), path);
+}
 
 /* Takes NULL. */
 O8_API void o8_checkpoint_close(o8_checkpoint *checkpoint);

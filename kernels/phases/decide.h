@@ -108,6 +108,7 @@ O8_FN void o8_decide_job(const o8_plan *plan, uint32_t job_index, bool final) {
     decision->skip = false;
     decision->keys = o8_dither_keys_of(plan->config.seed, job->id, info.step);
     double lr = options->lr_pointer ? *options->lr_pointer : options->lr;
+    if (options->negate_lr) lr = -lr;
     double k[O8_COEFS] = O8_ZERO;
     k[O8_GRAD_SCALE] = options->maximize ? -scale : scale;
     k[O8_COUPLED_DECAY] = options->decoupled_weight_decay ? 0 : options->weight_decay;

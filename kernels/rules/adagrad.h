@@ -9,6 +9,8 @@ enum { O8_ADAGRAD_INITIAL = O8_RULE_COEFS };
 O8_HOOK_FN void o8_adagrad_defaults(o8_options *options) {
     options->lr = 1e-2;
     options->eps = 1e-10;
+    options->lr_decay = 0;
+    options->initial_accumulator = 0;
 }
 
 O8_HOOK_FN void o8_adagrad_prepare(double *k, const o8_step_info *info) {
@@ -25,7 +27,7 @@ O8_HOOK_FN o8_f o8_adagrad_update(o8_element *element, const o8_f *k, unsigned w
 }
 
 O8_FN o8_rule_spec o8_adagrad_rule(unsigned with) {
-    o8_rule_spec spec = o8_new_rule(O8_ADAGRAD, "adagrad", O8_HAS_EPS | O8_HAS_ACCUMULATOR, with);
+    o8_rule_spec spec = o8_new_rule(O8_ADAGRAD, "adagrad", with);
     o8_set_state(&spec, 0, "sum", O8_LONG_SQUARES);
     spec.defaults = o8_adagrad_defaults;
     spec.prepare = o8_adagrad_prepare;

@@ -10,6 +10,8 @@ O8_HOOK_FN void o8_ademamix_defaults(o8_options *options) {
     o8_adam_defaults(options);
     options->beta3 = 0.9999;
     options->alpha = 5;
+    options->alpha_warmup = 0;
+    options->beta3_warmup = 0;
 }
 
 /* The half-life of an average is proportional to this. */
@@ -42,8 +44,7 @@ O8_HOOK_FN o8_f o8_ademamix_update(o8_element *element, const o8_f *k, unsigned 
 }
 
 O8_FN o8_rule_spec o8_ademamix_rule(unsigned with) {
-    o8_rule_spec spec =
-        o8_adam_family(O8_ADEMAMIX, "ademamix", O8_HAS_ALPHA | O8_HAS_SLOW_AVERAGE, with);
+    o8_rule_spec spec = o8_adam_family(O8_ADEMAMIX, "ademamix", with);
     o8_set_state(&spec, 2, "exp_avg_slow", O8_LONG_MEAN);
     spec.follows_mean = false;
     spec.defaults = o8_ademamix_defaults;

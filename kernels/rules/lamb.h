@@ -31,7 +31,7 @@ O8_HOOK_FN void o8_lamb_adjust(double *k, const o8_step_info *info, const double
 }
 
 O8_FN o8_rule_spec o8_lamb_rule(unsigned with) {
-    o8_rule_spec spec = o8_adam_family(O8_LAMB, "lamb", 0, with);
+    o8_rule_spec spec = o8_adam_family(O8_LAMB, "lamb", with);
     spec.defaults = o8_lamb_defaults;
     spec.prepare = o8_lamb_prepare;
     spec.measure = o8_lamb_measure;

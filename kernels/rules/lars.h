@@ -7,6 +7,7 @@
 enum { O8_LARS_TRUST = O8_SGD_COEFS };
 
 O8_HOOK_FN void o8_lars_defaults(o8_options *options) {
+    o8_sgd_defaults(options);
     options->lr = 1;
     options->momentum = 0.9;
     options->trust_coefficient = 1e-3;
@@ -33,7 +34,7 @@ O8_HOOK_FN o8_f o8_lars_update(o8_element *element, const o8_f *k, unsigned with
 }
 
 O8_FN o8_rule_spec o8_lars_rule(unsigned with) {
-    o8_rule_spec spec = o8_sgd_family(O8_LARS, "lars", O8_HAS_TRUST, with);
+    o8_rule_spec spec = o8_sgd_family(O8_LARS, "lars", with);
     spec.defaults = o8_lars_defaults;
     spec.update = o8_lars_update;
     spec.measure = o8_lars_measure;

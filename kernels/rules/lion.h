@@ -27,7 +27,7 @@ O8_HOOK_FN o8_f o8_lion_update(o8_element *element, const o8_f *k, unsigned with
 }
 
 O8_FN o8_rule_spec o8_lion_rule(unsigned with) {
-    o8_rule_spec spec = o8_new_rule(O8_LION, "lion", O8_HAS_BETAS, with);
+    o8_rule_spec spec = o8_new_rule(O8_LION, "lion", with);
     o8_set_state(&spec, 0, "exp_avg", O8_SIGN_SOURCE);
     spec.defaults = o8_lion_defaults;
     spec.prepare = o8_lion_prepare;

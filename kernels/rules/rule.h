@@ -11,20 +11,8 @@
 #include "quant/format.h"
 #include "simd/roots.h"
 
-/* The options that only some rules have. */
-enum {
-    O8_HAS_BETAS = 1 << 0,
-    O8_HAS_EPS = 1 << 1,
-    O8_HAS_AMSGRAD = 1 << 2,
-    O8_HAS_ALPHA = 1 << 3,
-    O8_HAS_CENTERED = 1 << 4,
-    O8_HAS_MOMENTUM = 1 << 5,
-    O8_HAS_NESTEROV = 1 << 6, /* and dampening */
-    O8_HAS_CLIP_THRESH = 1 << 7,
-    O8_HAS_ACCUMULATOR = 1 << 8, /* and lr_decay */
-    O8_HAS_SLOW_AVERAGE = 1 << 9,
-    O8_HAS_TRUST = 1 << 10
-};
+/* The options that call for other state arrays, and so for a variant of their rule. */
+enum { O8_WITH_AMSGRAD = 1, O8_WITH_CENTERED = 2, O8_WITH_MOMENTUM = 4, O8_WITH_ALL = 7 };
 
 typedef struct o8_element {
     o8_f weight;
@@ -42,14 +30,14 @@ typedef struct o8_step_info {
 typedef struct o8_rule_spec {
     o8_rule rule;
     const char *name;
-    unsigned has;  /* its O8_HAS_ options */
-    unsigned with; /* those of amsgrad, centered and momentum that this variant is for */
+    unsigned with; /* the O8_WITH_ options that this variant is for */
 
     int states;
     o8_kind kind[O8_MAX_STATES];
     const char *state_name[O8_MAX_STATES];
     bool follows_mean; /* the direction is just state 1, an O8_MEAN, over the root */
 
+    /* Sets every option of its own, to zero too: that is how the rule says which it has. */
     void (*defaults)(o8_options *options);
     /* k[O8_STEP] arrives as the learning rate, and k[O8_EPS] as eps. */
     void (*prepare)(double *k, const o8_step_info *info);
@@ -62,11 +50,10 @@ typedef struct o8_rule_spec {
     void (*adjust)(double *k, const o8_step_info *info, const double *sums);
 } o8_rule_spec;
 
-O8_FN o8_rule_spec o8_new_rule(o8_rule rule, const char *name, unsigned has, unsigned with) {
+O8_FN o8_rule_spec o8_new_rule(o8_rule rule, const char *name, unsigned with) {
     o8_rule_spec spec = O8_ZERO;
     spec.rule = rule;
     spec.name = name;
-    spec.has = has;
     spec.with = with;
     return spec;
 }
@@ -93,7 +80,7 @@ O8_FN bool o8_takes_roots(const o8_rule_spec *spec) {
 
 /* Then state 0 is finite only if the gradient's square is, which spares a test of its own. */
 O8_FN bool o8_shows_bad_grads(const o8_rule_spec *spec) {
-    return o8_takes_roots(spec) && !(spec->with & O8_HAS_CENTERED);
+    return o8_takes_roots(spec) && !(spec->with & O8_WITH_CENTERED);
 }
 
 /* An exponential average takes two coefficients in a row. 1 - beta is formed in double. */

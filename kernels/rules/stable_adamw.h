@@ -32,7 +32,7 @@ O8_HOOK_FN void o8_stable_adamw_adjust(double *k, const o8_step_info *info, cons
 }
 
 O8_FN o8_rule_spec o8_stable_adamw_rule(unsigned with) {
-    o8_rule_spec spec = o8_adam_family(O8_STABLE_ADAMW, "stable_adamw", O8_HAS_CLIP_THRESH, with);
+    o8_rule_spec spec = o8_adam_family(O8_STABLE_ADAMW, "stable_adamw", with);
     spec.defaults = o8_stable_adamw_defaults;
     spec.measure = o8_stable_adamw_measure;
     spec.adjust = o8_stable_adamw_adjust;

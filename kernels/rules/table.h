@@ -15,18 +15,18 @@
 
 #define O8_KERNEL_VARIANTS(X)                                                                      \
     X(adamw, o8_adamw_rule(0))                                                                     \
-    X(adamw_amsgrad, o8_adamw_rule(O8_HAS_AMSGRAD))                                                \
+    X(adamw_amsgrad, o8_adamw_rule(O8_WITH_AMSGRAD))                                               \
     X(rmsprop, o8_rmsprop_rule(0))                                                                 \
-    X(rmsprop_momentum, o8_rmsprop_rule(O8_HAS_MOMENTUM))                                          \
-    X(rmsprop_centered, o8_rmsprop_rule(O8_HAS_CENTERED))                                          \
-    X(rmsprop_centered_momentum, o8_rmsprop_rule(O8_HAS_CENTERED | O8_HAS_MOMENTUM))               \
+    X(rmsprop_momentum, o8_rmsprop_rule(O8_WITH_MOMENTUM))                                         \
+    X(rmsprop_centered, o8_rmsprop_rule(O8_WITH_CENTERED))                                         \
+    X(rmsprop_centered_momentum, o8_rmsprop_rule(O8_WITH_CENTERED | O8_WITH_MOMENTUM))             \
     X(sgd, o8_sgd_rule(0))                                                                         \
-    X(sgd_momentum, o8_sgd_rule(O8_HAS_MOMENTUM))                                                  \
+    X(sgd_momentum, o8_sgd_rule(O8_WITH_MOMENTUM))                                                 \
     X(lion, o8_lion_rule(0))                                                                       \
     X(adagrad, o8_adagrad_rule(0))                                                                 \
     X(ademamix, o8_ademamix_rule(0))                                                               \
     X(lars, o8_lars_rule(0))                                                                       \
-    X(lars_momentum, o8_lars_rule(O8_HAS_MOMENTUM))
+    X(lars_momentum, o8_lars_rule(O8_WITH_MOMENTUM))
 
 /* These differ from AdamW only in what they measure and decide, so its kernels apply them. */
 #define O8_VARIANTS_OF_ADAMW(X) X(stable_adamw, o8_stable_adamw_rule(0)) X(lamb, o8_lamb_rule(0))

@@ -78,6 +78,7 @@ class Options(Structure):
         ("min_8bit_size", c_int64),
         ("codec", c_int),
         ("rounding", c_int),
+        ("negate_lr", c_bool),
     )
 
 

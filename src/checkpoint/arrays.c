@@ -27,7 +27,7 @@ o8_status o8_lay_out_arrays(o8_checkpoint *checkpoint) {
         for (o8_record *record = checkpoint->records; record < end; record++)
             for (o8_part part = 0; part < O8_PART_COUNT; part++) {
                 if (width_of(record, part) != width) continue;
-                checkpoint->arrays[checkpoint->array_count++] = (o8_array){record, part};
+                checkpoint->arrays[checkpoint->array_count++] = (o8_saved_array){record, part};
                 record->offsets[part] = offset;
                 offset += o8_part_buffer(&record->state, part)->bytes;
                 if (offset > MOST_DATA_BYTES) return O8_REFUSE("the state is over 2^62 bytes");
@@ -65,7 +65,7 @@ static json_t *make_entry(const char *dtype, json_t *shape, uint64_t offset, siz
 /* Entry 0 is that of the checksums, and the arrays' follow. */
 static o8_key key_at(const o8_checkpoint *checkpoint, size_t number) {
     if (number == 0) return (o8_key){"checksums"};
-    const o8_array *array = &checkpoint->arrays[number - 1];
+    const o8_saved_array *array = &checkpoint->arrays[number - 1];
     return o8_key_of(array->record, o8_part_name(&array->record->state, array->part));
 }
 
@@ -74,7 +74,7 @@ static json_t *entry_at(const o8_checkpoint *checkpoint, size_t number) {
     if (number == 0)
         return make_entry("U64", json_pack("[I]", (json_int_t)checkpoint->array_count), 0,
                           checkpoint->array_count * sizeof *checkpoint->checksums);
-    const o8_array *array = &checkpoint->arrays[number - 1];
+    const o8_saved_array *array = &checkpoint->arrays[number - 1];
     const o8_record *record = array->record;
     return make_entry(dtype_of(record, array->part), shape_of(record, array->part),
                       record->offsets[array->part],

@@ -34,10 +34,10 @@ typedef struct o8_record {
 } o8_record;
 
 /* A part of a record that is not empty: what safetensors calls a tensor. */
-typedef struct o8_array {
+typedef struct o8_saved_array {
     const o8_record *record;
     o8_part part;
-} o8_array;
+} o8_saved_array;
 
 struct o8_checkpoint {
     o8_config config;
@@ -49,7 +49,7 @@ struct o8_checkpoint {
     json_t *places; /* from each record's key to its number */
     json_t *names;  /* owns them, if they were read from a file */
 
-    o8_array *arrays;
+    o8_saved_array *arrays;
     uint64_t *checksums; /* one for each array; the data starts with them */
     size_t array_count;
 

@@ -3,10 +3,7 @@
 
 #include <errno.h>
 #include <fenv.h>
-#include <inttypes.h>
 #include <locale.h>
-#include <math.h>
-#include <stdio.h>
 #include <stdlib.h>
 
 /* Jansson converts numbers by the thread's rounding mode and locale, and mends only decimal points
@@ -86,87 +83,4 @@ o8_status o8_print_json(const json_t *json, size_t margin, char **text, size_t *
     memset(buffer + margin + *length, ' ', margin);
     *text = buffer;
     return O8_OK;
-}
-
-/* Unsigned 64-bit integers are strings, since Jansson's integers are signed. */
-static json_t *value_of(const o8_field *field, const void *owner) {
-    const void *address = (const char *)owner + field->offset;
-    double number = o8_field_value(field, owner);
-    char digits[24];
-    switch (field->type) {
-    case O8_FIELD_BOOL: return json_boolean(number != 0);
-    case O8_FIELD_INT:
-        return field->range->names ? json_string(field->range->names[(int)number])
-                                   : json_integer((json_int_t)number);
-    case O8_FIELD_INT64: return json_integer(*(const int64_t *)address);
-    case O8_FIELD_UINT64:
-        (void)snprintf(digits, sizeof digits, "%" PRIu64, *(const uint64_t *)address);
-        return json_string(digits);
-    default: return number == INFINITY ? json_string("inf") : json_real(number);
-    }
-}
-
-static bool read_decimal(const json_t *json, uint64_t *value) {
-    const char *text = json_string_value(json);
-    if (!text || !*text || text[strspn(text, "0123456789")]) return false;
-    errno = 0;
-    *value = strtoull(text, NULL, 10);
-    return errno == 0;
-}
-
-static bool is_text(const json_t *json, const char *text) {
-    return json_is_string(json) && strcmp(json_string_value(json), text) == 0;
-}
-
-static bool read_int(const json_t *json, const o8_range *range, int *value) {
-    if (range->names) {
-        for (*value = 0; *value <= range->most; ++*value)
-            if (is_text(json, range->names[*value])) return true;
-        return false;
-    }
-    *value = (int)json_integer_value(json);
-    return json_is_integer(json) && *value == json_integer_value(json);
-}
-
-static bool read_value(const json_t *json, const o8_field *field, void *address) {
-    double number = is_text(json, "inf") ? INFINITY : json_number_value(json);
-    switch (field->type) {
-    case O8_FIELD_BOOL: *(bool *)address = json_is_true(json); return json_is_boolean(json);
-    case O8_FIELD_INT: return read_int(json, field->range, address);
-    case O8_FIELD_INT64:
-        *(int64_t *)address = json_integer_value(json);
-        return json_is_integer(json);
-    case O8_FIELD_UINT64: return read_decimal(json, address);
-    case O8_FIELD_FLOAT:
-        *(float *)address = (float)number;
-        return json_is_number(json) && *(float *)address == number;
-    default: *(double *)address = number; return json_is_number(json) || number == INFINITY;
-    }
-}
-
-#define EACH_FIELD(field, fields, has)                                                             \
-    for (const o8_field *(field) = (fields).begin; (field) < (fields).end; (field)++)              \
-        if (!((field)->needs & ~(has)))
-
-o8_status o8_write_fields(json_t *object, o8_fields fields, unsigned has, const void *owner) {
-    EACH_FIELD(field, fields, has) {
-        if (json_object_set_new(object, field->name, value_of(field, owner))) return O8_NO_MEMORY;
-    }
-    return O8_OK;
-}
-
-o8_status o8_read_fields(const json_t *object, o8_fields fields, unsigned has, void *owner) {
-    EACH_FIELD(field, fields, has) {
-        const json_t *json = json_object_get(object, field->name);
-        if (!json) return O8_REFUSE("%s is missing", field->name);
-        if (!read_value(json, field, (char *)owner + field->offset))
-            return O8_REFUSE("%s has a value that it cannot hold", field->name);
-    }
-    return O8_OK;
-}
-
-size_t o8_count_fields(o8_fields fields, unsigned has) {
-    size_t count = 0;
-    EACH_FIELD(field, fields, has) { count++; }
-    return count;
 }

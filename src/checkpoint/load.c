@@ -1,8 +1,11 @@
 /* Loading reads the file twice: to verify it, and then into the state's own memory, so that it
  * needs no second copy. All that can be refused or run out comes before the first change. */
+#include "src/checkpoint/file.h"
 #include "src/checkpoint/match.h"
-#include "src/checkpoint/reencode.h"
 #include "src/checkpoint/transfer.h"
+#include "src/recode.h"
+#include "src/state.h"
+#include "src/struct_size.h"
 
 #include <stdlib.h>
 
@@ -14,31 +17,59 @@ typedef struct loader {
     o8_entry *entries;   /* the handle's next; after the swap, its last */
     o8_members *members; /* likewise */
     void *staging;
-    o8_reencoder reencoder;
+
+    /* For state that changes its width or codec. */
+    void *scratch;
+    const o8_record *recoded;
+    uint64_t digest; /* of all that has been read for that */
 } loader;
 
 void o8_load_options_init(o8_load_options *options, size_t struct_size) {
-    if (!options || struct_size < sizeof struct_size) return;
-    memset(options, 0, struct_size);
-    options->struct_size = struct_size;
+    const o8_load_options defaults = {0};
+    o8_init_struct(options, struct_size, &defaults, sizeof defaults);
 }
 
 static o8_record *source_of(const loader *self, size_t index) {
     return &self->saved->records[self->match.sources[index]];
 }
 
-static o8_status reencode_all(loader *self, bool is_trial) {
-    o8_reencoder *reencoder = &self->reencoder;
-    reencoder->digest = 0;
+static bool needs_recoding(const o8_record *source, const o8_record *target) {
+    return !o8_codes_are_equal(&source->formats, &target->formats) &&
+           o8_size_of(&source->tensor) > 0;
+}
+
+static o8_status read_part(void *context, o8_part part, size_t offset, void *host, size_t bytes) {
+    loader *self = context;
+    O8_TRY(o8_read_at(self->saved->file, host, bytes,
+                      self->saved->data_start + self->recoded->offsets[part] + offset));
+    self->digest = o8_checksum(host, bytes, self->digest);
+    return O8_OK;
+}
+
+static o8_status recode(loader *self, const o8_record *source, o8_record *target, bool is_trial) {
+    if (!self->scratch) self->scratch = o8_new_recoding_scratch();
+    if (!self->scratch) return O8_NO_MEMORY;
+    self->recoded = source;
+    target->header.ratio_eps =
+        o8_ratio_eps_for(source->header.ratio_eps, &self->saved->groups[source->group]);
+    o8_recoding job = {.device = &self->session,
+                       .scratch = self->scratch,
+                       .source = {&source->state, source->formats, source->header.ratio_eps},
+                       .read = read_part,
+                       .read_context = self,
+                       .target = {&target->state, target->formats, target->header.ratio_eps},
+                       .is_trial = is_trial};
+    o8_status status = o8_recode(&job);
+    return job.too_large ? O8_CHECKPOINT_MISMATCH : status;
+}
+
+static o8_status recode_all(loader *self, bool is_trial) {
+    self->digest = 0;
     for (size_t i = 0; i < self->optimizer->count; i++) {
         o8_record *target = &self->match.records[i];
-        if (!o8_needs_reencoding(source_of(self, i), target)) continue;
-        if (!reencoder->scratch) reencoder->scratch = o8_new_scratch();
-        if (!reencoder->scratch) return O8_NO_MEMORY;
-        /* Before the first step it is 0. */
-        if (target->header.ratio_eps < O8_SMALLEST_EPS) target->header.ratio_eps = O8_SMALLEST_EPS;
-        O8_TRY(o8_blame(o8_reencode(reencoder, source_of(self, i), target, is_trial),
-                        &target->tensor, i));
+        if (needs_recoding(source_of(self, i), target))
+            O8_TRY(
+                o8_blame(recode(self, source_of(self, i), target, is_trial), &target->tensor, i));
     }
     return O8_OK;
 }
@@ -48,7 +79,7 @@ static o8_status reencode_all(loader *self, bool is_trial) {
 static o8_status verify(loader *self) {
     self->staging = o8_new_staging(self->saved);
     if (!self->staging) return O8_NO_MEMORY;
-    o8_status trial = reencode_all(self, true);
+    o8_status trial = recode_all(self, true);
     O8_TRY(o8_transfer(self->saved, O8_TRANSFER_VERIFY, &self->session, self->staging));
     return trial;
 }
@@ -67,7 +98,7 @@ static o8_status place_state(loader *self, size_t index) {
     target->state = entry->state;
 
     o8_record *source = source_of(self, index);
-    if (!o8_needs_reencoding(source, target)) source->state = entry->state;
+    if (!needs_recoding(source, target)) source->state = entry->state;
     source->state.residual = entry->state.residual;
     source->state.history = entry->state.history;
     return O8_OK;
@@ -99,23 +130,18 @@ static void adopt(loader *self) {
     self->members = last_members;
     for (size_t i = 0; i < optimizer->count; i++) o8_link_entry(optimizer, i);
 
-    o8_config own = optimizer->config, *config = &optimizer->config;
-    *config = self->saved->config;
-    config->device = own.device;
-    config->zero_grad = own.zero_grad;
-    config->grad_scale_pointer = own.grad_scale_pointer;
-    config->skip_pointer = own.skip_pointer;
-    config->all_reduce = own.all_reduce;
-    config->all_reduce_context = own.all_reduce_context;
+    O8_EACH_FIELD (field, o8_config_fields)
+        if (field->about.is_saved)
+            o8_store_field(field, &optimizer->config, o8_get_field(field, &self->saved->config));
 }
 
 /* Fails only if the disk or the device does, or if the file changed since it was verified. */
 static o8_status fill(loader *self) {
     o8_session *session = &self->session;
-    uint64_t verified = self->reencoder.digest;
+    uint64_t verified = self->digest;
     O8_TRY(o8_transfer(self->saved, O8_TRANSFER_READ, session, self->staging));
-    O8_TRY(reencode_all(self, false));
-    if (self->reencoder.digest != verified) return O8_REFUSE("it changed while it was read");
+    O8_TRY(recode_all(self, false));
+    if (self->digest != verified) return O8_REFUSE("it changed while it was read");
     for (size_t i = 0; i < self->optimizer->count; i++) {
         const o8_record *record = &self->match.records[i];
         O8_TRY(session->backend->copy(session, record->state.header.data, &record->header,
@@ -147,7 +173,6 @@ static o8_status load(loader *self, bool convert, void *stream) {
     O8_TRY(o8_blame_file(o8_match_checkpoint(&self->match, self->optimizer, self->saved, convert),
                          path));
     O8_TRY(o8_open(&self->session, self->optimizer->config.device, stream));
-    self->reencoder = (o8_reencoder){.saved = self->saved, .device = &self->session};
     o8_status status = take_on(self);
     release_unused_state(self);
     status = o8_close(&self->session, status);
@@ -158,13 +183,17 @@ static o8_status load(loader *self, bool convert, void *stream) {
 o8_status o8_optimizer_load(o8_optimizer *optimizer, const char *path,
                             const o8_load_options *options, void *stream) {
     O8_REQUIRE(optimizer);
-    if (options) O8_REQUIRE_STRUCT(options, o8_default_load_options);
+    o8_load_options whole = o8_default_load_options();
+    if (options) {
+        O8_REQUIRE_STRUCT(options, offsetof(o8_load_options, convert), o8_default_load_options);
+        o8_copy_over(&whole, options, options->struct_size);
+    }
     loader self = {.optimizer = optimizer};
-    O8_TRY(o8_checkpoint_open(&self.saved, path));
-    o8_status status = load(&self, options && options->convert, stream);
+    O8_TRY(o8_checkpoint_init(&self.saved, optimizer->sizes, path));
+    o8_status status = load(&self, whole.convert, stream);
     free(self.members);
     free(self.entries);
-    free(self.reencoder.scratch);
+    free(self.scratch);
     free(self.staging);
     o8_clear_match(&self.match);
     o8_checkpoint_close(self.saved);

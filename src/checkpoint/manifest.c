@@ -1,26 +1,24 @@
 /* The manifest: everything but the arrays, as JSON. Writing makes the checks that reading will, so
  * that a good checkpoint is never replaced by one that cannot be loaded. */
 #include "src/checkpoint/checkpoint.h"
-#include "src/checkpoint/json.h"
+#include "src/checkpoint/json_fields.h"
 #include "src/config.h"
 #include "src/options.h"
 
 #include <stdlib.h>
 
-#define ALL (~0U)
-
-#define FIELD(member, range) O8_FIELD(o8_tensor, member, range, 0)
+#define FIELD(member, ...) O8_FIELD(o8_tensor, member, __VA_ARGS__)
 static const o8_field tensor_table[] = {
-    FIELD(dtype, o8_dtypes),     FIELD(rows, o8_counts),        FIELD(row_length, o8_counts),
-    FIELD(first_row, o8_counts), FIELD(global_rows, o8_counts), FIELD(state_bits, o8_widths),
-    FIELD(id, o8_any),
+    FIELD(dtype, O8_DTYPES),      FIELD(rows, O8_COUNTER),        FIELD(row_length, O8_COUNTER),
+    FIELD(first_row, O8_COUNTER), FIELD(global_rows, O8_COUNTER), FIELD(state_bits, O8_WIDTHS),
+    FIELD(id, O8_ANY_UINT64),
 };
 #undef FIELD
 
-static const o8_field record_table[] = {O8_FIELD(o8_record, group, o8_counts, 0),
-                                        O8_FIELD(o8_record, has_history, o8_flag, 0)};
-static const o8_field state_table[] = {O8_FIELD(o8_state, bits, o8_any, 0),
-                                       O8_FIELD(o8_state, codec, o8_codecs, 0)};
+static const o8_field record_table[] = {O8_FIELD(o8_record, group, O8_COUNTER),
+                                        O8_FIELD(o8_record, has_history, O8_FLAG)};
+static const o8_field state_table[] = {O8_FIELD(o8_state, bits, O8_ANY_UINT64),
+                                       O8_FIELD(o8_state, codec, O8_CODECS)};
 static const o8_fields record_fields = O8_FIELDS(record_table);
 static const o8_fields tensor_fields = O8_FIELDS(tensor_table);
 static const o8_fields state_fields = O8_FIELDS(state_table);
@@ -51,7 +49,9 @@ static json_t *append(json_t *array, json_t *child) {
 
 static o8_status write_group(json_t *object, const o8_options *options) {
     if (!put(object, "rule", json_string(o8_rule_name(options->rule)))) return O8_NO_MEMORY;
-    return o8_write_fields(object, o8_option_fields, o8_rule_has(options->rule), options);
+    O8_EACH_FIELD (field, o8_option_fields)
+        if (o8_rule_has_field(options->rule, field)) O8_TRY(o8_write_field(object, field, options));
+    return O8_OK;
 }
 
 static o8_status write_record(json_t *object, const o8_record *record) {
@@ -60,7 +60,7 @@ static o8_status write_record(json_t *object, const o8_record *record) {
     for (int i = 0; i < RECORD_PARTS; i++) {
         const void *owner = (const char *)record + record_parts[i].offset;
         O8_TRY(o8_check_fields(*record_parts[i].fields, owner, record_parts[i].name));
-        O8_TRY(o8_write_fields(object, *record_parts[i].fields, ALL, owner));
+        O8_TRY(o8_write_fields(object, *record_parts[i].fields, owner));
     }
     return O8_OK;
 }
@@ -72,9 +72,10 @@ o8_status o8_write_manifest(const o8_checkpoint *checkpoint, json_t *manifest) {
     json_t *groups = put(manifest, "groups", json_array());
     json_t *tensors = put(manifest, "tensors", json_array());
     if (!has_size || !config || !step || !groups || !tensors) return O8_NO_MEMORY;
-    O8_TRY(o8_write_fields(config, o8_config_fields, ALL, &checkpoint->config));
+    O8_EACH_FIELD (field, o8_config_fields)
+        if (field->about.is_saved) O8_TRY(o8_write_field(config, field, &checkpoint->config));
     O8_TRY(o8_check_fields(o8_step_state_fields, &checkpoint->step, "step_state"));
-    O8_TRY(o8_write_fields(step, o8_step_state_fields, ALL, &checkpoint->step));
+    O8_TRY(o8_write_fields(step, o8_step_state_fields, &checkpoint->step));
     for (size_t i = 0; i < checkpoint->group_count; i++)
         O8_TRY(write_group(append(groups, json_object()), &checkpoint->groups[i]));
     for (size_t i = 0; i < checkpoint->count; i++) {
@@ -86,51 +87,67 @@ o8_status o8_write_manifest(const o8_checkpoint *checkpoint, json_t *manifest) {
 
 /* ---- Reading ------------------------------------------------------------------------------ */
 
-/* All that were asked for are there, so any more are unknown. */
-static o8_status check_size(const json_t *object, size_t fields) {
-    return json_object_size(object) == fields ? O8_OK : O8_REFUSE("a field is unknown");
+/* Of an object whose known fields have been taken. */
+static o8_status refuse_the_rest(json_t *object) {
+    if (!json_is_object(object)) return O8_REFUSE("it is not an object");
+    const char *key = json_object_iter_key(json_object_iter(object));
+    return key ? O8_REFUSE("the field \"%.64s\" is unknown", key) : O8_OK;
 }
 
-static o8_status read_struct(o8_text text, const char *key, o8_fields fields, void *owner) {
+/* Here and in a group, a field that is newer than the file keeps its default. */
+static o8_status read_config(json_t *object, o8_checkpoint *checkpoint) {
+    checkpoint->config = o8_default_config();
+    O8_EACH_FIELD (field, o8_config_fields)
+        if (field->about.is_saved) O8_TRY(o8_take_field(object, field, &checkpoint->config));
+    O8_TRY(refuse_the_rest(object));
+    return o8_config_check(&checkpoint->config);
+}
+
+static o8_status read_step_state(json_t *object, o8_checkpoint *checkpoint) {
+    O8_TRY(o8_take_all_fields(object, o8_step_state_fields, &checkpoint->step));
+    O8_TRY(refuse_the_rest(object));
+    return o8_check_fields(o8_step_state_fields, &checkpoint->step, "step_state");
+}
+
+static o8_status read_object(o8_checkpoint *checkpoint, o8_text text, const char *key,
+                             o8_status (*read)(json_t *, o8_checkpoint *)) {
     json_t *object = NULL;
     o8_status status = o8_parse_piece(text, &object);
-    if (status == O8_OK) status = o8_read_fields(object, fields, ALL, owner);
-    if (status == O8_OK) status = check_size(object, o8_count_fields(fields, ALL));
+    if (status == O8_OK) status = read(object, checkpoint);
     json_decref(object);
     if (status != O8_OK) o8_prefix_error("%s", key);
     return status;
 }
 
-static o8_status read_group(const json_t *object, o8_options *options) {
+static o8_status read_group(json_t *object, o8_options *options) {
     const char *name = json_string_value(json_object_get(object, "rule"));
     if (!name) return O8_REFUSE("rule is missing");
     o8_rule rule = 0;
     while (rule < O8_RULE_COUNT && strcmp(name, o8_rule_name(rule)) != 0) rule++;
     if (rule == O8_RULE_COUNT) return O8_REFUSE("the rule \"%.64s\" is unknown", name);
     *options = o8_default_options(rule);
-    O8_TRY(o8_read_fields(object, o8_option_fields, o8_rule_has(rule), options));
-    O8_TRY(check_size(object, 1 + o8_count_fields(o8_option_fields, o8_rule_has(rule))));
-    o8_variant variant;
-    return o8_check_options(options, &variant);
+    json_object_del(object, "rule");
+    O8_EACH_FIELD (field, o8_option_fields)
+        if (o8_rule_has_field(rule, field)) O8_TRY(o8_take_field(object, field, options));
+    O8_TRY(refuse_the_rest(object));
+    return o8_options_check(options);
 }
 
-static o8_status read_record(const json_t *object, o8_record *record,
-                             const o8_checkpoint *checkpoint) {
+static o8_status read_record(json_t *object, o8_record *record, const o8_checkpoint *checkpoint) {
     json_t *name = json_object_get(object, "name");
     if (!json_is_string(name) && !json_is_null(name)) return O8_REFUSE("name is missing");
     if (json_array_append(checkpoint->names, name)) return O8_NO_MEMORY;
     record->tensor = o8_make_tensor(json_string_value(name), NULL, NULL, O8_F32, 0, 0);
-    size_t fields = 1;
+    json_object_del(object, "name");
     for (int i = 0; i < RECORD_PARTS; i++) {
         void *owner = (char *)record + record_parts[i].offset;
-        O8_TRY(o8_read_fields(object, *record_parts[i].fields, ALL, owner));
+        O8_TRY(o8_take_all_fields(object, *record_parts[i].fields, owner));
         O8_TRY(o8_check_fields(*record_parts[i].fields, owner, record_parts[i].name));
-        fields += o8_count_fields(*record_parts[i].fields, ALL);
     }
     record->tensor.grad_dtype = record->tensor.dtype;
     if ((size_t)record->group >= checkpoint->group_count)
         return O8_REFUSE("its group is not in the file");
-    O8_TRY(check_size(object, fields));
+    O8_TRY(refuse_the_rest(object));
     return o8_check_tensor_shape(&record->tensor);
 }
 
@@ -196,13 +213,8 @@ o8_status o8_read_manifest(o8_checkpoint *checkpoint, o8_text manifest) {
     o8_text values[KEYS], groups, tensors;
     O8_TRY(o8_split_object(manifest, "the manifest", keys, KEYS, values));
     O8_TRY(check_block_size(values[BLOCK_SIZE]));
-    o8_config resolved;
-    checkpoint->config = o8_default_config();
-    O8_TRY(read_struct(values[CONFIG], keys[CONFIG], o8_config_fields, &checkpoint->config));
-    O8_TRY(o8_resolve_config(&checkpoint->config, &resolved));
-    O8_TRY(
-        read_struct(values[STEP_STATE], keys[STEP_STATE], o8_step_state_fields, &checkpoint->step));
-    O8_TRY(o8_check_fields(o8_step_state_fields, &checkpoint->step, keys[STEP_STATE]));
+    O8_TRY(read_object(checkpoint, values[CONFIG], keys[CONFIG], read_config));
+    O8_TRY(read_object(checkpoint, values[STEP_STATE], keys[STEP_STATE], read_step_state));
     O8_TRY(o8_open_items(values[GROUPS], "[]", keys[GROUPS], &groups));
     O8_TRY(o8_open_items(values[TENSORS], "[]", keys[TENSORS], &tensors));
     O8_TRY(o8_reserve_records(checkpoint, 0, checkpoint->count));

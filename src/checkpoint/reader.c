@@ -1,6 +1,7 @@
 /* A checkpoint file on its own. */
 #include "src/checkpoint/file.h"
 #include "src/checkpoint/transfer.h"
+#include "src/struct_size.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -28,18 +29,29 @@ static o8_status read_description(o8_checkpoint *checkpoint, const char *path) {
                       checkpoint->data_start);
 }
 
-o8_status o8_checkpoint_open(o8_checkpoint **checkpoint, const char *path) {
+static void show_sizes(o8_checkpoint *checkpoint, o8_struct_sizes sizes) {
+    checkpoint->config.struct_size = sizes.config;
+    for (size_t i = 0; i < checkpoint->group_count; i++)
+        checkpoint->groups[i].struct_size = sizes.options;
+    for (size_t i = 0; i < checkpoint->count; i++)
+        checkpoint->records[i].tensor.struct_size = sizes.tensor;
+}
+
+o8_status o8_checkpoint_init(o8_checkpoint **checkpoint, o8_struct_sizes sizes, const char *path) {
     O8_REQUIRE(checkpoint);
     *checkpoint = NULL;
     O8_REQUIRE(path);
+    O8_TRY(o8_check_struct_sizes(sizes));
     o8_checkpoint *opened = calloc(1, sizeof *opened);
     if (!opened) return O8_NO_MEMORY;
     (void)snprintf(opened->path, sizeof opened->path, "%s", path);
     o8_status status = read_description(opened, path);
-    if (status == O8_OK)
+    if (status == O8_OK) {
+        show_sizes(opened, sizes);
         *checkpoint = opened;
-    else
+    } else {
         o8_checkpoint_close(opened);
+    }
     return o8_blame_contents(status, path);
 }
 

@@ -21,7 +21,7 @@ o8_status o8_describe_record(o8_record *record, const o8_options *options) {
     o8_variant variant;
     /* A history outlasts the clipping that it was made for, in case that is turned on again. */
     if (record->has_history) needs.percentile_clipping = 0;
-    O8_TRY(o8_state_describe(&record->state, &record->tensor, &needs));
+    O8_TRY(o8_describe_state(&record->state, &record->tensor, &needs));
     O8_TRY(o8_check_options(options, &variant));
     record->formats = o8_formats_of(&variant.spec, o8_state_storage(&record->state));
     return O8_OK;

@@ -14,7 +14,7 @@ enum {
 };
 
 typedef struct piece {
-    const o8_array *array;
+    const o8_saved_array *array;
     char *memory; /* on the device */
     uint64_t offset;
     size_t bytes;
@@ -41,7 +41,7 @@ typedef struct transfer {
 
 static size_t at_most(size_t value, size_t most) { return value < most ? value : most; }
 
-static size_t bytes_of(const o8_array *array) {
+static size_t bytes_of(const o8_saved_array *array) {
     return o8_part_buffer(&array->record->state, array->part)->bytes;
 }
 
@@ -87,7 +87,7 @@ static void run_pieces(const void *context, int64_t first, int64_t end) {
 }
 
 /* Damage is reported before a flaw, which it may have caused. */
-static o8_status finish_array(transfer *self, const o8_array *array) {
+static o8_status finish_array(transfer *self, const o8_saved_array *array) {
     const o8_checkpoint *checkpoint = self->checkpoint;
     uint64_t *checksum = &checkpoint->checksums[array - checkpoint->arrays];
     if (self->mode == O8_TRANSFER_WRITE) *checksum = self->sum;
@@ -120,7 +120,7 @@ static o8_status run_batch(transfer *self) {
     return O8_OK;
 }
 
-static o8_status queue_array(transfer *self, const o8_array *array) {
+static o8_status queue_array(transfer *self, const o8_saved_array *array) {
     o8_buffer buffer = *o8_part_buffer(&array->record->state, array->part);
     if (!buffer.data && self->mode != O8_TRANSFER_VERIFY) return O8_OK;
     for (size_t at = 0; at < buffer.bytes; at += PIECE_BYTES) {

@@ -116,7 +116,7 @@ static const struct {
     {"'rule':'adamw'", "'rule':'adamw','momentum':0.5", {"group 0", "unknown"}},
     {"'beta2':", "'beta2':1.0,'old':", {"group 0", "unknown"}},
     {"'beta2':0.999", "'beta2':1.999", {"group 0", "beta2"}},
-    {"'maximize':false,", "", {"maximize is missing"}},
+    {"'skipped_steps':0,", "", {"skipped_steps is missing"}},
     {"'percentile_clipping':50", "'percentile_clipping':4294967346", {"percentile_clipping"}},
     {"'rounding':'residual8'", "'rounding':'up'", {"rounding"}},
     {"'step':3", "'step':-3", {"\"a\"", "step is -3"}},

@@ -52,7 +52,7 @@ template <class Visit> void each_setting(Visit visit) {
     visit("growth_interval", &o8_config::growth_interval);
 }
 
-static_assert(sizeof(o8_options) == 200 && sizeof(o8_config) == 120,
+static_assert(sizeof(o8_options) == 208 && sizeof(o8_config) == 120,
               "a field that is new must be listed above, or it will not be saved");
 
 template <o8_rule Rule> class TorchStorage : public Peer<Rule>::Options {

@@ -1,0 +1,54 @@
+/* Turns state arrays into others, a slice at a time and on the host, so that it takes no device
+ * memory and gives the same bits everywhere. */
+#ifndef O8_SRC_RECODE_H
+#define O8_SRC_RECODE_H
+
+#include "src/contents.h"
+#include "src/device.h"
+
+/* No rule has more, over all its variants. */
+enum { O8_MOST_RULE_ARRAYS = O8_MAX_STATES + 1 };
+
+/* State arrays and scales, and how they are coded. */
+typedef struct o8_coded {
+    const o8_state *state;
+    o8_formats formats;
+    double ratio_eps;
+} o8_coded;
+
+typedef o8_status (*o8_read_part_fn)(void *context, o8_part part, size_t offset, void *host,
+                                     size_t bytes);
+
+typedef struct o8_recoding {
+    o8_session *device;
+    void *scratch; /* from o8_new_recoding_scratch() */
+    o8_rule rule;
+
+    o8_coded source;      /* its state may be NULL */
+    o8_read_part_fn read; /* if the source is not in device memory */
+    void *read_context;
+    const o8_array *arrays; /* they go before the source's */
+    size_t array_count;
+    bool arrays_are_doubles;
+
+    o8_coded target;
+    double least;  /* if not 0, a lower bound for every value */
+    bool is_trial; /* write nothing, and only refuse what has no code */
+
+    bool too_large; /* receives whether a value had no code */
+} o8_recoding;
+
+/* For free(). NULL without memory. */
+void *o8_new_recoding_scratch(void);
+enum { O8_RECODING_SCRATCH_BYTES = 9 << 20 };
+
+/* The names of the arrays that come in. Returns their number. */
+size_t o8_list_inputs(const o8_recoding *recoding, const char **names);
+
+/* Whether the array is among these, or can be worked out from them. */
+bool o8_follows_from(const char *const *names, size_t count, const char *name);
+
+/* Allocates nothing. A target array that follows from none is zero. */
+o8_status o8_recode(o8_recoding *recoding);
+
+#endif
