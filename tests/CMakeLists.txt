@@ -6,9 +6,9 @@ option(O8_BUILD_STANDIN "Build the stand-in CUDA driver, and run the CUDA tests 
 
 set(backends cpu cuda)
 set(cpu_suites
-    accuracy arguments clipping contents conversion devices dither edges handle histories layout
-    masters nonfinite norms numbers options precision properties quantize restarts resume rules
-    scaling sharding sizes)
+    accuracy alarm arguments changes clipping contents conversion devices dither edges handle
+    histories layout masters names nonfinite norms numbers options precision properties quantize
+    restarts resume rules scaling sharding sizes views)
 set(cuda_suites ${cpu_suites})
 if(TARGET o8_cuda_driver)
   list(APPEND cuda_suites contexts kernels roots streams work)
@@ -103,5 +103,6 @@ endif()
 
 add_subdirectory(checkpoint)
 if(NOT CMAKE_CROSSCOMPILING)
+  add_subdirectory(abi)
   add_subdirectory(cpp)
 endif()

@@ -60,6 +60,7 @@ static const struct {
     {OPTION(min_8bit_size, 100000), ALL_RULES},
     {OPTION(codec, O8_CODEC_DYNAMIC), ALL_RULES},
     {OPTION(rounding, O8_ROUND_NEAREST), ALL_RULES},
+    {OPTION(negate_lr, true), ALL_RULES},
 };
 
 START_TEST(defaults_are_the_published_ones) {
@@ -74,6 +75,7 @@ START_TEST(defaults_are_the_published_ones) {
     }
     REQUIRE_TRUE(actual.rule == (o8_rule)_i && !actual.lr_pointer);
     REQUIRE_TRUE(!strcmp(o8_rule_name(_i), defaults[_i].name) && !o8_rule_name(O8_RULE_COUNT));
+    REQUIRE(o8_option_at(COUNT(option_fields))->of_step, "an option is not tested here");
 }
 END_TEST
 
@@ -100,7 +102,12 @@ START_TEST(each_option_matters_or_is_refused) {
         describe_case("%s, %s", defaults[_i].name, change->field);
         o8_options options = base;
         apply_setting(&options, change);
+        REQUIRE_EQUAL(o8_rule_has_option(_i, change->field), option_fields[k].rules >> _i & 1);
         if (option_fields[k].rules >> _i & 1) {
+            o8_options named = base;
+            REQUIRE_OK(o8_options_set(&named, change->field, o8_real_value(change->value)));
+            REQUIRE_TRUE(!memcmp((char *)&named + change->offset, (char *)&options + change->offset,
+                                 change->bytes));
             array usual = change->offset == offsetof(o8_options, rounding) ? in_bf16 : in_f32;
             /* The codec is that of one-byte arrays, and Adagrad's only array takes two. */
             bool moot = base.rule == O8_ADAGRAD && options.codec != base.codec;

@@ -40,14 +40,54 @@ static void print_tensor(const o8_param *param, int64_t step) {
     putchar('\n');
 }
 
+static void print_value(const char *name, o8_value value) {
+    printf(" %s=", name);
+    if (value.type == O8_TYPE_INTEGER)
+        printf("%" PRIu64, value.integer);
+    else if (value.type == O8_TYPE_REAL)
+        printf("%.15g", value.real);
+    else if (value.type == O8_TYPE_BOOL)
+        fputs(value.integer ? "true" : "false", stdout);
+    else
+        fputs(value.choice, stdout);
+}
+
+/* Those of one of the two, if they are not the defaults. */
+static void print_options(const o8_options *options, const o8_config *config) {
+    o8_options default_options = o8_default_options(options ? options->rule : O8_ADAMW);
+    o8_config default_config = o8_default_config();
+    bool any = false;
+    const o8_option *option = NULL;
+    for (size_t i = 0; (option = o8_option_at(i)); i++) {
+        o8_value value, usual;
+        bool lacks = options ? o8_options_get(options, option->name, &value) ||
+                                   o8_options_get(&default_options, option->name, &usual)
+                             : o8_config_get(config, option->name, &value) ||
+                                   o8_config_get(&default_config, option->name, &usual);
+        if (lacks || (value.real == usual.real && value.integer == usual.integer)) continue;
+        print_value(option->name, value);
+        any = true;
+    }
+    puts(any ? "" : " defaults");
+}
+
+static void print_groups(const o8_checkpoint *checkpoint, const o8_checkpoint_summary *summary) {
+    putchar('\n');
+    for (size_t i = 0; i < summary->group_count; i++) {
+        const o8_options *options = o8_checkpoint_options(checkpoint, i);
+        printf("group %zu, %s:", i, o8_rule_name(options->rule));
+        print_options(options, NULL);
+    }
+    fputs("whole step:", stdout);
+    print_options(NULL, summary->config);
+}
+
 static void print_summary(const o8_checkpoint_summary *summary, totals sum) {
     printf("\nformat version %d, %zu tensors in %zu groups, %" PRIu64 " bytes\n",
            summary->format_version, summary->tensor_count, summary->group_count,
            summary->file_bytes);
-    printf("seed %" PRIu64 ", loss scale %g, %" PRId64 " skipped steps, %" PRIu64
-           " non-finite elements\n",
-           summary->config->seed, summary->step->loss_scale, summary->step->skipped_steps,
-           summary->step->nonfinite);
+    printf("loss scale %g, %" PRId64 " skipped steps, %" PRIu64 " non-finite elements\n",
+           summary->step->loss_scale, summary->step->skipped_steps, summary->step->nonfinite);
     printf("state: %" PRIu64 " bytes", sum.bytes);
     if (sum.wide_bytes > sum.bytes)
         printf(", %" PRIu64 " saved against 32-bit state (%.2fx smaller)",
@@ -70,6 +110,7 @@ static o8_status print_and_verify(const o8_checkpoint *checkpoint) {
         sum.bytes += bytes_of(param.state);
         sum.wide_bytes += wide_bytes_of(param.state);
     }
+    print_groups(checkpoint, &summary);
     print_summary(&summary, sum);
     fflush(stdout);
     return o8_checkpoint_verify(checkpoint);

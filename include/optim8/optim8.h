@@ -613,7 +613,7 @@ O8_API void o8_checkpoint_close(o8_checkpoint *checkpoint);
 /* Reads the rest of the file, and makes all the checks of it that a load would. */
 O8_API o8_status o8_checkpoint_verify(const o8_checkpoint *checkpoint);
 
-/* Its pointers, like those from o8_checkpoint_param(), are valid until the checkpoint is closed. */
+/* Its pointers, like those from the functions below, are valid until the checkpoint is closed. */
 typedef struct o8_checkpoint_summary {
     int format_version;
     uint64_t file_bytes;
@@ -624,6 +624,9 @@ typedef struct o8_checkpoint_summary {
 
 O8_API o8_status o8_checkpoint_summarize(const o8_checkpoint *checkpoint,
                                          o8_checkpoint_summary *summary);
+
+/* NULL for a number out of range. */
+O8_API const o8_options *o8_checkpoint_options(const o8_checkpoint *checkpoint, size_t group);
 
 /* Describes a saved tensor. Its pointers to weights, gradients and state are all NULL. */
 O8_API o8_status o8_checkpoint_param(const o8_checkpoint *checkpoint, size_t index, o8_param *param,

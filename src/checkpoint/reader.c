@@ -87,6 +87,10 @@ o8_status o8_checkpoint_summarize(const o8_checkpoint *checkpoint, o8_checkpoint
     return O8_OK;
 }
 
+const o8_options *o8_checkpoint_options(const o8_checkpoint *checkpoint, size_t group) {
+    return checkpoint && group < checkpoint->group_count ? &checkpoint->groups[group] : NULL;
+}
+
 o8_status o8_checkpoint_param(const o8_checkpoint *checkpoint, size_t index, o8_param *param,
                               o8_state_header *header) {
     O8_REQUIRE(checkpoint);

@@ -97,6 +97,8 @@ class Checkpoint(unittest.TestCase):
         self.assertEqual(status, 0)
         self.assertRegex(output, r"\n2x260 +f32 +adamw +8-bit adaptive +5 +1072  adamw.weight\n")
         self.assertRegex(output, r"\n3x90 +bf16 +adam +8-bit dynamic +5 +556  dynamic\n")
+        self.assertIn("\ngroup 1, adam: min_8bit_size=0 codec=dynamic\n", output)
+        self.assertIn(f"\nwhole step: seed={2**64 - 1} dynamic_loss_scale=true growth_", output)
         stored = sum(array.nbytes for key, array in self.arrays.items() if key != "checksums")
         self.assertIn(f"state: {stored} bytes, {9200 - stored} saved", output)
         self.assertTrue(output.endswith("OK\n"))

@@ -209,6 +209,20 @@ START_TEST(refuses_another_tensor) {
 }
 END_TEST
 
+START_TEST(options_that_the_file_lacks_take_their_defaults) {
+    rig *r = small_rig(1);
+    const char *path = saved(small_rig(3));
+    blob file = edit_header(read_file(path), "'maximize':false,", "");
+    write_forged(path, edit_header(file, "'seed':'0',", ""));
+    r->slots[0]->options.maximize = true;
+    r->config.seed = 5;
+    rig_prepare(r);
+    load(r, path, false);
+    REQUIRE_TRUE(!o8_optimizer_options(r->handle, 0)->maximize);
+    REQUIRE_EQUAL(o8_optimizer_config(r->handle)->seed, 0);
+}
+END_TEST
+
 START_TEST(refuses_a_missing_tensor) {
     rig *more = small_rig(2), *fewer = small_rig(1);
     rig_add_flat(more, plain_adamw(), O8_F32);
@@ -328,6 +342,7 @@ SUITE(refusals) {
     add_test(suite, refuses_impossible_state, COUNT(patches), QUICK);
     add_test(suite, refuses_a_long_header_unread, 1, QUICK);
     add_test(suite, refuses_another_tensor, COUNT(other_tensors), QUICK);
+    add_test(suite, options_that_the_file_lacks_take_their_defaults, 1, QUICK);
     add_test(suite, refuses_a_missing_tensor, 1, QUICK);
     add_test(suite, refuses_to_gain_or_lose_masters, 1, QUICK);
     add_test(suite, refuses_a_group_that_cannot_be_one, 2, QUICK);

@@ -58,9 +58,10 @@ consume() {
 
 check_symbols() {
     local declared foreign
-    declared=$(sed -nE 's/^O8_API [^(]*\b(o8_\w+)\(.*/\1/p' "$prefix/include/optim8/optim8.h" | sort)
+    declared=$(sed -nE 's/^O8_API [^(]*\b(o8_\w+)\(.*/\1/p' "$prefix/include/optim8/optim8.h" \
+        "$root"/tests/abi/*/optim8/optim8.h | sort -u)
     diff <(echo "$declared") <(nm -D --defined-only -j "$libraries/liboptim8.so" | sort) ||
-        die "the shared library's exports (>) are not the header's functions (<)"
+        die "the shared library's exports (>) are not the functions of this header and the released ones (<)"
     foreign=$(nm -g --defined-only "$libraries/liboptim8.a" | awk 'NF == 3 && $3 !~ /^o8_/')
     [[ -z $foreign ]] || die "the static library defines: $foreign"
     # PyTorch's copy has this name too, so the loader maps only one.

@@ -1,0 +1,500 @@
+/* optim8: fused optimizer steps with 8-bit state, on the CPU and on CUDA.
+ *
+ * There are two levels. The handle (o8_optimizer_*) owns state and parameter groups. The core
+ * (o8_step) keeps nothing between calls and works on state that the caller owns.
+ *
+ * Errors     A call that fails returns a status other than O8_OK and leaves a message for
+ *            o8_last_error(). Arguments are checked before anything is written.
+ * Memory     "Device memory" is memory of the o8_device in use: ordinary memory on the CPU. The
+ *            structs passed to a call are host memory, and none is kept by address.
+ * Streams    `stream` is a cudaStream_t, and NULL on the CPU. A call queues its work there and
+ *            returns, unless it says that it waits.
+ * Threads    Calls may run at once if they write to no common handle, tensor, state or workspace.
+ * Structs    Those that start with `struct_size` grow only at the end. Get them from the function
+ *            named beside them, then change fields. */
+#ifndef OPTIM8_OPTIM8_H
+#define OPTIM8_OPTIM8_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define O8_API __attribute__((visibility("default")))
+
+enum {
+    O8_BLOCK_SIZE = 256,  /* elements that share their scales */
+    O8_MAX_STATES = 3,    /* state arrays of one tensor */
+    O8_NORM_HISTORY = 100 /* gradient norms that percentile clipping remembers */
+};
+
+/* ---- Status ------------------------------------------------------------------------------- */
+
+typedef enum o8_status {
+    O8_OK,
+    O8_INVALID_ARGUMENT,
+    O8_OUT_OF_MEMORY,
+    O8_UNAVAILABLE,  /* this build or machine lacks the device or instruction set */
+    O8_DEVICE_ERROR, /* a CUDA call failed */
+    O8_CALLBACK_FAILED,
+    O8_IO_ERROR,           /* a file could not be read or written */
+    O8_BAD_CHECKPOINT,     /* damaged, no checkpoint at all, or of a newer format */
+    O8_CHECKPOINT_MISMATCH /* sound, but of other tensors than the optimizer has */
+} o8_status;
+
+/* "major.minor.patch" */
+O8_API const char *o8_version(void);
+
+/* Why this thread's latest failed call failed. Valid until its next failure. */
+O8_API const char *o8_last_error(void);
+
+/* ---- Devices ------------------------------------------------------------------------------ */
+
+typedef enum o8_device_kind { O8_CPU, O8_CUDA } o8_device_kind;
+
+typedef enum o8_isa {
+    O8_ISA_BEST,
+    O8_ISA_PORTABLE,
+    O8_ISA_AVX2,
+    O8_ISA_AVX512,
+    O8_ISA_NEON
+} o8_isa;
+
+/* All zero is the CPU at full speed. No field changes a result's bits. */
+typedef struct o8_device {
+    o8_device_kind kind;
+    int index;   /* CUDA: the device number */
+    int threads; /* CPU: the most to use; 0 follows OpenMP's setting */
+    o8_isa isa;  /* CPU */
+} o8_device;
+
+/* O8_OK if the device can be used. `name`, if not NULL, receives "avx512", "cuda" or the like. */
+O8_API o8_status o8_device_check(o8_device device, const char **name);
+
+/* ---- Options of a parameter group --------------------------------------------------------- */
+
+/* Saved state holds these numbers, so new rules go last. */
+typedef enum o8_rule {
+    O8_ADAM,
+    O8_ADAMW,
+    O8_RMSPROP,
+    O8_SGD,
+    O8_STABLE_ADAMW,
+    O8_LION,
+    O8_ADAGRAD,
+    O8_ADEMAMIX,
+    O8_LAMB,
+    O8_LARS,
+    O8_RULE_COUNT
+} o8_rule;
+
+typedef enum o8_codec {
+    O8_CODEC_ADAPTIVE, /* per-block absmax and range; faster, and mostly more accurate */
+    O8_CODEC_DYNAMIC   /* the dynamic-exponent map that bitsandbytes stores */
+} o8_codec;
+
+/* How the fp32 result becomes a bf16 or fp16 weight. */
+typedef enum o8_rounding {
+    O8_ROUND_STOCHASTIC,
+    O8_ROUND_NEAREST,
+    O8_ROUND_RESIDUAL8,  /* the state keeps 8 more bits of each weight */
+    O8_ROUND_RESIDUAL16, /* the state keeps 16 more bits: an fp32 master weight */
+    O8_ROUND_MASTER      /* o8_tensor.master is updated, and the weight is its nearest copy */
+} o8_rounding;
+
+/* From o8_default_options(). Names and meanings are those of torch.optim. A field that the rule
+ * does not have must stay zero. */
+typedef struct o8_options {
+    size_t struct_size;
+    o8_rule rule;
+
+    double lr;
+    const float *lr_pointer; /* device memory; if not NULL, read in each step in place of lr */
+    double weight_decay;
+    bool decoupled_weight_decay; /* shrink the weight, instead of adding to the gradient */
+    bool maximize;
+
+    double beta1, beta2;        /* Adam, AdamW, StableAdamW, Lion, AdEMAMix, LAMB */
+    double eps;                 /* all but SGD, Lion and LARS */
+    bool amsgrad;               /* Adam, AdamW */
+    double alpha;               /* RMSprop: smoothing. AdEMAMix: weight of the slow average */
+    bool centered;              /* RMSprop */
+    double momentum;            /* RMSprop, SGD, LARS */
+    double dampening;           /* SGD, LARS */
+    bool nesterov;              /* SGD, LARS */
+    double clip_thresh;         /* StableAdamW */
+    double lr_decay;            /* Adagrad */
+    double initial_accumulator; /* Adagrad */
+    double beta3;               /* AdEMAMix */
+    int64_t alpha_warmup;       /* AdEMAMix: steps; 0 is none */
+    int64_t beta3_warmup;       /* AdEMAMix: steps; 0 is none */
+    double trust_coefficient;   /* LARS */
+
+    int percentile_clipping; /* 0 to 99 clips each tensor to that rank of its norms; 100 is off */
+
+    int state_bits;        /* 8, 32, or 0 to choose by min_8bit_size */
+    int64_t min_8bit_size; /* the fewest elements that get 8-bit state */
+    o8_codec codec;        /* of the state arrays that get one byte an element */
+    o8_rounding rounding;  /* of the tensors with 16-bit weights */
+} o8_options;
+
+/* The exported form of o8_default_options(), for bindings. */
+O8_API void o8_options_init(o8_options *options, size_t struct_size, o8_rule rule);
+
+static inline o8_options o8_default_options(o8_rule rule) {
+    o8_options options;
+    o8_options_init(&options, sizeof options, rule);
+    return options;
+}
+
+/* "adamw", "stable_adamw" and so on; NULL for a value that is no rule. */
+O8_API const char *o8_rule_name(o8_rule rule);
+
+/* "adaptive" or "dynamic"; NULL for a value that is no codec. */
+O8_API const char *o8_codec_name(o8_codec codec);
+
+/* ---- Settings of a whole step ------------------------------------------------------------- */
+
+/* Replaces `sums`, `count` doubles in device memory, by their sums over all ranks, in order on
+ * `stream`. There are two for each tensor, in the order of the step. Returns 0 on success. */
+typedef int (*o8_all_reduce_fn)(void *context, double *sums, size_t count, void *stream);
+
+/* From o8_default_config(). A gradient is unscaled, clipped by global norm, clipped by percentile
+ * and tested for overflow, in that order, and is never rewritten except by zero_grad. */
+typedef struct o8_config {
+    size_t struct_size;
+    o8_device device;
+    uint64_t seed; /* of all rounding */
+
+    double max_grad_norm; /* clip the norm over all tensors to this; 0 is off */
+    bool skip_nonfinite;  /* a non-finite gradient anywhere skips the whole step */
+    bool zero_grad;       /* zero the gradients in the same pass, also when the step is skipped */
+
+    double loss_scale;       /* gradients are divided by it; 0 is off. Implies skip_nonfinite */
+    bool dynamic_loss_scale; /* loss_scale is only the first scale (65536 if 0) */
+    double growth_factor;    /* 2: applied after growth_interval finite steps in a row */
+    double backoff_factor;   /* 0.5: applied after a non-finite gradient */
+    int64_t growth_interval; /* 2000 */
+
+    const float *grad_scale_pointer; /* device memory or NULL: gradients are divided by it too */
+    const float *skip_pointer;       /* device memory or NULL: anything but 0 skips the step */
+
+    o8_all_reduce_fn all_reduce; /* for sharded tensors: called after each round of measuring */
+    void *all_reduce_context;
+} o8_config;
+
+/* The exported form of o8_default_config(), for bindings. */
+O8_API void o8_config_init(o8_config *config, size_t struct_size);
+
+static inline o8_config o8_default_config(void) {
+    o8_config config;
+    o8_config_init(&config, sizeof config);
+    return config;
+}
+
+/* What lasts from step to step and belongs to no tensor. Device memory; all zero is fresh. */
+typedef struct o8_step_state {
+    double grad_norm;      /* unscaled, before clipping, of the finite elements; 0 if unmeasured */
+    int64_t skipped_steps; /* so far */
+    uint64_t nonfinite;    /* elements left out of a step so far, over all tensors */
+    int64_t finite_streak; /* steps since the dynamic scale last changed */
+    float loss_scale;      /* the dynamic scale for the next loss; 0 stands for the first scale */
+    int32_t last_skipped;  /* 1 if the latest step was skipped */
+} o8_step_state;
+
+/* ---- Tensors ------------------------------------------------------------------------------ */
+
+typedef enum o8_dtype { O8_F32, O8_BF16, O8_F16, O8_F64 } o8_dtype;
+
+/* "f32", "bf16" and so on; NULL for a value that is no dtype. */
+O8_API const char *o8_dtype_name(o8_dtype dtype);
+
+/* From o8_make_tensor(). Dense device memory, aligned to its element, with weight, gradient and
+ * master in one element order. `rows` is the first dimension and `row_length` the product of the
+ * others; a flat buffer is one row. */
+typedef struct o8_tensor {
+    size_t struct_size;
+    const char *name; /* for messages; may be NULL */
+    void *weight;
+    void *grad;    /* NULL leaves the tensor out of the step */
+    float *master; /* with O8_ROUND_MASTER and 16-bit weights, otherwise NULL */
+    o8_dtype dtype;
+    o8_dtype grad_dtype; /* any, except that f64 goes only with f64 */
+    int64_t rows, row_length;
+    int state_bits; /* 8 or 32 overrides the options; 0 follows them */
+    uint64_t id;    /* keys the rounding; 0 stands for 1 + the tensor's place in the step */
+
+    /* A shard holds `rows` rows from `first_row` on, of `global_rows`. Both 0 if not sharded. */
+    int64_t first_row, global_rows;
+} o8_tensor;
+
+static inline o8_tensor o8_make_tensor(const char *name, void *weight, void *grad, o8_dtype dtype,
+                                       int64_t rows, int64_t row_length) {
+    o8_tensor tensor;
+    memset(&tensor, 0, sizeof tensor);
+    tensor.struct_size = sizeof tensor;
+    tensor.name = name;
+    tensor.weight = weight;
+    tensor.grad = grad;
+    tensor.dtype = dtype;
+    tensor.grad_dtype = dtype;
+    tensor.rows = rows;
+    tensor.row_length = row_length;
+    return tensor;
+}
+
+/* ---- State of a tensor -------------------------------------------------------------------- */
+
+/* Device memory; all zero is fresh. */
+typedef struct o8_state_header {
+    int64_t step;       /* steps taken */
+    uint64_t nonfinite; /* elements left out of a step so far, for a non-finite square */
+    double ratio_eps;   /* the eps that the adaptive codec's ratios were taken with */
+} o8_state_header;
+
+typedef struct o8_buffer {
+    void *data;   /* device memory; may be NULL where bytes is 0 */
+    size_t bytes; /* set by o8_state_describe() */
+} o8_buffer;
+
+/* From o8_state_describe(). The core's caller points each buffer at zeroed memory, aligned to 8
+ * bytes (values, scales and residual: to their element). docs/state-format.md has the rest. */
+typedef struct o8_state {
+    size_t struct_size;
+
+    int bits; /* 8, 32, or 64 for f64 weights */
+    o8_codec codec;
+    int64_t rows, row_length;         /* as cut into blocks: one row, unless 8-bit with long rows */
+    int count;                        /* state arrays */
+    const char *names[O8_MAX_STATES]; /* "exp_avg_sq", "exp_avg" and so on; static strings */
+    size_t total_bytes;               /* of all buffers, with the padding of o8_state_bind() */
+
+    o8_buffer header; /* one o8_state_header */
+    o8_buffer values[O8_MAX_STATES];
+    o8_buffer scales;
+    o8_buffer residual;
+    o8_buffer history; /* of percentile clipping */
+} o8_state;
+
+/* The exported form of o8_state_describe(), for bindings. */
+O8_API o8_status o8_state_init(o8_state *state, size_t struct_size, const o8_tensor *tensor,
+                               const o8_options *options);
+
+/* Works out which buffers the tensor needs under these options. The tensor's pointers are not
+ * looked at, and the buffers' are left NULL. */
+static inline o8_status o8_state_describe(o8_state *state, const o8_tensor *tensor,
+                                          const o8_options *options) {
+    return o8_state_init(state, sizeof *state, tensor, options);
+}
+
+/* Points all buffers into `memory`: total_bytes of device memory, aligned to 8 bytes or, for full
+ * speed, to 64. */
+O8_API o8_status o8_state_bind(o8_state *state, void *memory);
+
+/* ---- The core ----------------------------------------------------------------------------- */
+
+typedef struct o8_param {
+    const o8_tensor *tensor;
+    const o8_options *options;
+    const o8_state *state;
+} o8_param;
+
+/* Scratch for one step at a time, aligned to 8 bytes. Its contents do not matter. */
+typedef struct o8_workspace {
+    o8_buffer host;
+    o8_buffer device; /* in use until the step has run */
+} o8_workspace;
+
+/* Sets both sizes, and leaves the pointers. They serve any subset of these tensors too. */
+O8_API o8_status o8_workspace_describe(o8_workspace *workspace, const o8_param *params,
+                                       size_t count);
+
+/* One step of every tensor that has a gradient (an empty tensor needs none). With a workspace it
+ * never allocates or waits, and a CUDA graph can capture it.
+ *   config      NULL for the defaults
+ *   step_state  device memory; may be NULL without a dynamic loss scale
+ *   workspace   may be NULL on the CPU, and is then allocated for the call */
+O8_API o8_status o8_step(const o8_config *config, const o8_param *params, size_t count,
+                         o8_step_state *step_state, const o8_workspace *workspace, void *stream);
+
+/* Copies the header to host memory. Waits for the stream. */
+O8_API o8_status o8_state_read_header(o8_device device, const o8_state *state,
+                                      o8_state_header *header, void *stream);
+
+/* Decodes state array i into values[i], in device memory, unless that is NULL. */
+O8_API o8_status o8_state_to_f32(o8_device device, const o8_param *param,
+                                 float *const values[O8_MAX_STATES], void *stream);
+
+/* Encodes all state arrays, rounding to nearest, and sets the step count. Refuses values that are
+ * not finite and negative second moments, so it waits for the device. */
+O8_API o8_status o8_state_from_f32(o8_device device, const o8_param *param,
+                                   const float *const values[O8_MAX_STATES], int64_t step,
+                                   void *stream);
+
+/* The weights at the precision that the optimizer keeps, as fp32 in device memory. Setting what was
+ * got restores the same 16-bit weights and residual. */
+O8_API o8_status o8_master_get(o8_device device, const o8_param *param, float *master,
+                               void *stream);
+O8_API o8_status o8_master_set(o8_device device, const o8_param *param, const float *master,
+                               void *stream);
+
+/* ---- The handle --------------------------------------------------------------------------- */
+
+typedef struct o8_optimizer o8_optimizer;
+
+/* `options` become group 0. `config` may be NULL for the defaults. Waits for the device. */
+O8_API o8_status o8_optimizer_create(o8_optimizer **optimizer, const o8_options *options,
+                                     const o8_config *config);
+
+/* Takes NULL. On CUDA it waits for the device. */
+O8_API void o8_optimizer_destroy(o8_optimizer *optimizer);
+
+/* Groups and tensors are numbered from 0 as they are added; `group` and `index` receive the number
+ * unless NULL. Adding allocates and waits, and outdates captured graphs. The tensor's memory stays
+ * the caller's; its name is copied. */
+O8_API o8_status o8_optimizer_add_group(o8_optimizer *optimizer, const o8_options *options,
+                                        size_t *group);
+O8_API o8_status o8_optimizer_add_tensor(o8_optimizer *optimizer, size_t group,
+                                         const o8_tensor *tensor, size_t *index);
+
+/* For tensors that move. A NULL gradient leaves the tensor out of the steps that follow. */
+O8_API o8_status o8_optimizer_set_weight(o8_optimizer *optimizer, size_t index, void *weight);
+O8_API o8_status o8_optimizer_set_grad(o8_optimizer *optimizer, size_t index, void *grad);
+
+/* Never allocates or waits; a CUDA graph can capture it. */
+O8_API o8_status o8_optimizer_step(o8_optimizer *optimizer, void *stream);
+
+#define O8_ALL_GROUPS SIZE_MAX
+O8_API o8_status o8_optimizer_set_lr(o8_optimizer *optimizer, size_t group, double lr);
+
+/* Refuses a change that needs other state than the group's tensors have. */
+O8_API o8_status o8_optimizer_set_options(o8_optimizer *optimizer, size_t group,
+                                          const o8_options *options);
+
+/* Refuses a change of device kind or index. A new loss_scale restarts the dynamic scale, and waits
+ * for the device. */
+O8_API o8_status o8_optimizer_set_config(o8_optimizer *optimizer, const o8_config *config);
+
+/* Views into the handle, valid until something is added to it. NULL or O8_INVALID_ARGUMENT for a
+ * number out of range. The param works with the core's functions. */
+O8_API const o8_config *o8_optimizer_config(const o8_optimizer *optimizer);
+O8_API const o8_options *o8_optimizer_options(const o8_optimizer *optimizer, size_t group);
+O8_API o8_status o8_optimizer_param(const o8_optimizer *optimizer, size_t index, o8_param *param);
+O8_API size_t o8_optimizer_group_count(const o8_optimizer *optimizer);
+O8_API size_t o8_optimizer_tensor_count(const o8_optimizer *optimizer);
+
+/* Device memory, at one address for the handle's life. Its loss_scale is always the factor for the
+ * next loss (1 without scaling), so a kernel can read it without a wait. */
+O8_API const o8_step_state *o8_optimizer_step_state(const o8_optimizer *optimizer);
+
+typedef struct o8_stats {
+    size_t state_bytes;
+    o8_step_state step;
+} o8_stats;
+
+/* Waits for the stream. */
+O8_API o8_status o8_optimizer_stats(const o8_optimizer *optimizer, o8_stats *stats, void *stream);
+
+/* ---- Checkpoints -------------------------------------------------------------------------- */
+
+/* Writes the handle's groups, config and state as a safetensors file; weights and masters are the
+ * caller's to save. The file at `path` is replaced in one move, once the new one is on the disk.
+ * Tensors' names must be distinct and UTF-8, or NULL. Waits for the stream. */
+O8_API o8_status o8_optimizer_save(const o8_optimizer *optimizer, const char *path, void *stream);
+
+/* From o8_default_load_options(). */
+typedef struct o8_load_options {
+    size_t struct_size;
+    bool convert; /* keep the handle's state_bits, min_8bit_size and codec, and re-encode */
+} o8_load_options;
+
+/* The exported form of o8_default_load_options(), for bindings. */
+O8_API void o8_load_options_init(o8_load_options *options, size_t struct_size);
+
+static inline o8_load_options o8_default_load_options(void) {
+    o8_load_options options;
+    o8_load_options_init(&options, sizeof options);
+    return options;
+}
+
+/* Loads into a handle that has the same tensors: by name, and the unnamed ones in order. The saved
+ * groups, config and state replace the handle's, which keeps its device, pointers and callback. All
+ * of the file is verified before anything changes. `options` may be NULL for the defaults. Waits
+ * for the device, and outdates views. docs/checkpoints.md says when captured graphs stay valid. */
+O8_API o8_status o8_optimizer_load(o8_optimizer *optimizer, const char *path,
+                                   const o8_load_options *options, void *stream);
+
+/* A checkpoint file, opened to look at without an optimizer. */
+typedef struct o8_checkpoint o8_checkpoint;
+
+/* Reads and verifies the header, and checks the file's length. */
+O8_API o8_status o8_checkpoint_open(o8_checkpoint **checkpoint, const char *path);
+
+/* Takes NULL. */
+O8_API void o8_checkpoint_close(o8_checkpoint *checkpoint);
+
+/* Reads the rest of the file, and makes all the checks of it that a load would. */
+O8_API o8_status o8_checkpoint_verify(const o8_checkpoint *checkpoint);
+
+/* Its pointers, like those from o8_checkpoint_param(), are valid until the checkpoint is closed. */
+typedef struct o8_checkpoint_summary {
+    int format_version;
+    uint64_t file_bytes;
+    size_t group_count, tensor_count;
+    const o8_config *config;
+    const o8_step_state *step;
+} o8_checkpoint_summary;
+
+O8_API o8_status o8_checkpoint_summarize(const o8_checkpoint *checkpoint,
+                                         o8_checkpoint_summary *summary);
+
+/* Describes a saved tensor. Its pointers to weights, gradients and state are all NULL. */
+O8_API o8_status o8_checkpoint_param(const o8_checkpoint *checkpoint, size_t index, o8_param *param,
+                                     o8_state_header *header);
+
+/* ---- Blockwise quantization on its own ---------------------------------------------------- */
+
+/* From o8_make_quantized(). The caller points `codes` and `scales` at device memory. */
+typedef struct o8_quantized {
+    size_t struct_size;
+    o8_codec codec;
+    bool is_signed; /* false spends all codes on values >= 0, and keeps positive ones positive */
+    int64_t size;   /* elements */
+    uint8_t *codes; /* `size` bytes */
+    void *scales;   /* o8_quantized_scale_bytes(), aligned to 4 */
+} o8_quantized;
+
+static inline o8_quantized o8_make_quantized(o8_codec codec, bool is_signed, int64_t size) {
+    o8_quantized quantized;
+    memset(&quantized, 0, sizeof quantized);
+    quantized.struct_size = sizeof quantized;
+    quantized.codec = codec;
+    quantized.is_signed = is_signed;
+    quantized.size = size;
+    return quantized;
+}
+
+/* 0 for an invalid description. */
+O8_API size_t o8_quantized_scale_bytes(const o8_quantized *quantized);
+
+/* Rounds f32, bf16 or f16 values to the nearest code; a block that is all under 2^-110 in magnitude
+ * may become zeros. A value has no code if it is NaN, 2^127 or more in magnitude, or negative where
+ * unsigned. With `rejected` NULL the call looks for such values first, waits for the device and
+ * refuses them. Otherwise it makes one pass, stores them as zero and adds their number to
+ * *rejected, in device memory. */
+O8_API o8_status o8_quantize(o8_device device, const void *values, o8_dtype dtype,
+                             const o8_quantized *quantized, uint64_t *rejected, void *stream);
+
+/* To f32, bf16 or f16, which stops at 65504. */
+O8_API o8_status o8_dequantize(o8_device device, const o8_quantized *quantized, void *values,
+                               o8_dtype dtype, void *stream);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
