@@ -6,27 +6,11 @@
 #include <optim8/options.hpp>
 
 #include <memory>
-#include <stdexcept>
 #include <string>
 #include <type_traits>
 #include <utility>
 
 namespace optim8 {
-
-class Error : public std::runtime_error {
-  public:
-    Error(o8_status status, const std::string &message)
-        : std::runtime_error(message), status_(status) {}
-    o8_status status() const noexcept { return status_; }
-
-  private:
-    o8_status status_;
-};
-
-// For any call of the C API.
-inline void check(o8_status status) {
-    if (status != O8_OK) throw Error(status, o8_last_error());
-}
 
 // The bits of 16-bit floats, for programs that have no such types of their own.
 enum class BFloat16 : uint16_t {};

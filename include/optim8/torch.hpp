@@ -6,6 +6,7 @@
 #ifndef OPTIM8_TORCH_HPP
 #define OPTIM8_TORCH_HPP
 
+#include <optim8/optim8.hpp>
 #include <optim8/torch/optimizer.hpp>
 
 namespace optim8::optim {

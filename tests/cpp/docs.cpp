@@ -35,8 +35,16 @@ START_TEST(the_snippets_train_save_and_resume) {
 }
 END_TEST
 
+START_TEST(the_snippet_sets_options_by_name) {
+#include "cpp/set_options_by_name.inc"
+    ck_assert(beta2 == 0.95 && options.codec() == O8_CODEC_DYNAMIC);
+    ck_assert_double_eq(o8_config(config).max_grad_norm, 1);
+}
+END_TEST
+
 TCase *doc_tests() {
     TCase *tests = tcase_create("docs");
     tcase_add_test(tests, the_snippets_train_save_and_resume);
+    tcase_add_test(tests, the_snippet_sets_options_by_name);
     return tests;
 }

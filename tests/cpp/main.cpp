@@ -46,7 +46,8 @@ void check_field(T o8_options::*field, T value, Set set) {
     if (raw.rule == O8_SGD) raw.momentum = 0.9; // which dampening and nesterov need
     raw.*field = value;
     constexpr bool has_setter = std::is_invocable_v<Set, Options<Rule> &, T>;
-    ck_assert_int_eq(has_setter, library_accepts(raw));
+    // A rule that options.hpp does not list has every setter.
+    ck_assert_int_eq(has_setter, Rule > O8_LARS || library_accepts(raw));
     if constexpr (has_setter) {
         Options<Rule> options;
         ck_assert(options.raw().*field == o8_default_options(Rule).*field);
@@ -95,6 +96,46 @@ template <o8_rule Rule = O8_ADAM> void check_fields() {
 }
 
 START_TEST(options_have_just_their_rules_fields) { check_fields(); }
+END_TEST
+
+START_TEST(an_unlisted_rule_has_every_field) {
+    const auto options =
+        Options<O8_RULE_COUNT>(1).betas({0.5, 0.25}).eps(2).nesterov(true).trust_coefficient(3);
+    const o8_options raw = options;
+    ck_assert(raw.lr == 1 && raw.beta2 == 0.25 && raw.eps == 2 && raw.nesterov &&
+              raw.trust_coefficient == 3);
+}
+END_TEST
+
+START_TEST(options_and_settings_go_by_name) {
+    AdEMAMixOptions options;
+    options.set("beta2", 0.5).set("alpha_warmup", 1e4).set("maximize", true).set("lr", 2);
+    options.set("codec", "dynamic").set("rounding", O8_ROUND_NEAREST).eps(0.25);
+    const o8_options raw = options;
+    ck_assert(raw.beta2 == 0.5 && raw.alpha_warmup == 10000 && raw.maximize && raw.lr == 2);
+    ck_assert(raw.codec == O8_CODEC_DYNAMIC && raw.rounding == O8_ROUND_NEAREST);
+    ck_assert(options.get<double>("eps") == 0.25 && options.get<int>("alpha_warmup") == 10000);
+    ck_assert(options.get<bool>("maximize") && options.get<o8_codec>("codec") == O8_CODEC_DYNAMIC);
+    ck_assert(options.set("rounding", std::string("residual8")).get<std::string>("rounding") ==
+              "residual8");
+
+    Config config = Config().set("seed", UINT64_MAX).set("max_grad_norm", 1.5F);
+    ck_assert(o8_config(config).seed == UINT64_MAX && o8_config(config).max_grad_norm == 1.5);
+    ck_assert(config.get<uint64_t>("seed") == UINT64_MAX &&
+              config.get<float>("growth_factor") == 2);
+
+    const o8_status refused = O8_INVALID_ARGUMENT;
+    assert_throws(refused, "no such option", [] { LionOptions().set("eps", 1e-8); });
+    assert_throws(refused, "\"epsilon\"", [&] { options.get<double>("epsilon"); });
+    assert_throws(refused, "options.beta2", [&] { options.set("beta2", 1); });
+    assert_throws(refused, "alpha_warmup", [&] { options.set("alpha_warmup", 0.5); });
+    assert_throws(refused, "config.seed", [&] { config.set("seed", -1); });
+    assert_throws(refused, "eps cannot be read", [&] { options.get<int>("eps"); });
+    assert_throws(refused, "eps cannot be read", [&] { options.get<std::string>("eps"); });
+    assert_throws(refused, "seed cannot be read", [&] { config.get<int64_t>("seed"); });
+    assert_throws(refused, "cannot be read", [&] { options.get<bool>("alpha_warmup"); });
+    ck_assert(options.raw().beta2 == 0.5 && options.raw().alpha_warmup == 10000);
+}
 END_TEST
 
 START_TEST(config_sets_each_field) {
@@ -208,10 +249,11 @@ END_TEST
 
 int main() {
     TCase *tests = tcase_create("cpp");
-    for (const TTest *test : {options_have_just_their_rules_fields, config_sets_each_field,
-                              groups_and_gradients_reach_the_step, pointers_decide_the_dtypes,
-                              errors_carry_status_and_message, a_move_hands_the_state_over,
-                              save_and_load_resume_or_convert})
+    for (const TTest *test : {options_have_just_their_rules_fields,
+                              an_unlisted_rule_has_every_field, options_and_settings_go_by_name,
+                              config_sets_each_field, groups_and_gradients_reach_the_step,
+                              pointers_decide_the_dtypes, errors_carry_status_and_message,
+                              a_move_hands_the_state_over, save_and_load_resume_or_convert})
         tcase_add_test(tests, test);
     return run_cases("cpp", 60, {tests, doc_tests()});
 }

@@ -1,7 +1,10 @@
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(CHECK REQUIRED IMPORTED_TARGET check)
 
+include(../docs/snippets.cmake)
+
 add_executable(o8_torch_tests main.cpp)
+o8_doc_snippets(o8_torch_tests PAGE docs/libtorch.md TEST docs.hpp LANGUAGES cpp diff)
 target_link_libraries(o8_torch_tests PRIVATE o8_libtorch PkgConfig::CHECK)
 target_compile_definitions(o8_torch_tests PRIVATE
                            GOLDEN_FOLDER="${CMAKE_CURRENT_SOURCE_DIR}/golden")

@@ -71,16 +71,11 @@ template <o8_rule Rule> void load_golden(const std::string &version) {
     const Tensors weights = golden_weights();
     ours::Optimizer<Rule> loaded(golden_groups(weights));
     torch::load(loaded, file);
-    ours::detail::each_setting([&](const char *name, auto field) {
-        ck_assert_msg(loaded.config().*field == run.config().*field, "%s differs", name);
-    });
+    assert_same_values(loaded.config(), run.config(), o8_config_get);
     ck_assert_float_eq(loaded.step_state().loss_scale, 4);
     ck_assert_int_eq(loaded.step_state().finite_streak, 2);
     for (size_t g = 0; g < run.param_groups().size(); g++) {
-        ours::detail::each_option([&](const char *name, auto field) {
-            ck_assert_msg(loaded.options(g).raw().*field == run.options(g).raw().*field,
-                          "%s differs", name);
-        });
+        assert_same_values(loaded.options(g).raw(), run.options(g).raw(), o8_options_get);
         assert_alike(*loaded.state_of(loaded.param_groups()[g].params()[0]),
                      *run.state_of(run.param_groups()[g].params()[0]),
                      *exact.state_of(exact.param_groups()[g].params()[0]));

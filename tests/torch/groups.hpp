@@ -43,6 +43,56 @@ START_TEST(a_group_inherits_only_what_it_does_not_set) {
 }
 END_TEST
 
+START_TEST(an_option_that_is_set_by_name_is_not_inherited) {
+    const float rate = 1;
+    const auto own = ours::AdamWOptions().set("maximize", false).lr_pointer(nullptr);
+    const auto defaults =
+        ours::AdamWOptions().maximize(true).set("codec", "dynamic").lr_pointer(&rate);
+    ours::AdamW optimizer({group({zeros()}, own), theirs::OptimizerParamGroup({zeros()})},
+                          defaults);
+    ck_assert(!optimizer.options(0).maximize() && !optimizer.options(0).lr_pointer());
+    ck_assert_int_eq(optimizer.options(0).codec(), O8_CODEC_DYNAMIC);
+    ck_assert_ptr_eq(optimizer.options(1).lr_pointer(), &rate);
+    optimizer.options().set("beta2", 0.5);
+    const auto &seen = static_cast<theirs::AdamWOptions &>(optimizer.param_groups()[0].options());
+    ck_assert_double_eq(std::get<1>(seen.betas()), 0.5);
+}
+END_TEST
+
+START_TEST(the_groups_may_be_edited_between_steps) {
+    const Tensors w = {zeros(), zeros(), zeros()};
+    ours::SGD optimizer({group({w[0]}, ours::SGDOptions(1)), group({w[1]}, ours::SGDOptions(10))});
+    auto &groups = optimizer.param_groups();
+    push(optimizer, w, 1);
+    groups[0].params().push_back(w[1]); // the same tensors in the same order
+    groups[1].params().clear();
+    push(optimizer, w, 1);
+    groups[0].params()[1] = w[2];
+    push(optimizer, w, 1);
+    ck_assert(average(w[0]) == -3 && average(w[1]) == -11 && average(w[2]) == -1);
+    w[2].set_data(w[0].detach());
+    push(optimizer, w, 1);
+    ck_assert_double_eq(average(w[0]), -5);
+    w[2].set_data(at::zeros_like(w[0]));
+    push(optimizer, w, 1);
+    ck_assert(average(w[0]) == -6 && average(w[2]) == -1);
+}
+END_TEST
+
+START_TEST(a_tensor_without_a_gradient_learns_of_new_options_later) {
+    const Tensors w = {zeros(), zeros()};
+    ours::Adam optimizer(w);
+    push(optimizer, w, 1);
+    optimizer.zero_grad();
+    optimizer.options().state_bits(32);
+    push(optimizer, {w[0]}, 1, 2);
+    optimizer.options().lr(0.1);
+    push(optimizer, w, 1);
+    ck_assert_int_eq(optimizer.state_of(w[1])->bits(), 32);
+    ck_assert_double_eq_tol(average(w[1]), -0.101, 1e-4);
+}
+END_TEST
+
 START_TEST(adding_a_group_through_the_base_class_warns) {
     Listener listener;
     const Tensors w = {zeros(), zeros()};
@@ -88,6 +138,8 @@ START_TEST(a_tied_weight_gets_one_step) {
     ours::AdamW other({weight});
     ASSERT_REFUSED("only one group", other.add_param_group(Tensors{weight}));
     ck_assert_uint_eq(other.param_groups().size(), 1);
+    other.param_groups().emplace_back(Tensors{weight});
+    ASSERT_REFUSED("parameter 0 of group 1 is also in group 0", other.step());
 }
 END_TEST
 
@@ -127,8 +179,9 @@ START_TEST(a_shrunk_storage_is_refused) {
     const Tensors shrunk = {weight, weight.grad(), optimizer.state_of(weight)->values[1]};
     shrunk[_i].storage().set_nbytes(shrunk[_i].nbytes() - 1);
     const char *const complaints[] = {"parameter 1 of group 0 has a weight whose storage",
-                                      "gradient whose storage", "state's exp_avg"};
+                                      "gradient whose storage", "state whose storage"};
     ASSERT_REFUSED(complaints[_i], optimizer.step());
+    if (_i == 2) ASSERT_REFUSED(complaints[_i], saved(optimizer));
     ASSERT_SAME({good}, before);
 }
 END_TEST
@@ -146,8 +199,9 @@ START_TEST(a_run_that_has_stopped_learning_says_so_at_growing_intervals) {
         return listener.heard.size();
     };
     ck_assert_uint_eq(warnings_in(50, 1), 0);
-    ck_assert_uint_eq(warnings_in(20, NAN), _i ? 0 : 3);
-    ck_assert_uint_eq(warnings_in(180, NAN), _i ? 2 : 1);
+    // Skips are told of at 32, 128 and 512, and weights that are left out at 1, 5, 21, 85 and 341.
+    ck_assert_uint_eq(warnings_in(18, NAN), _i ? 0 : 2);
+    ck_assert_uint_eq(warnings_in(182, NAN), 2);
     ck_assert_uint_eq(warnings_in(400, NAN), 1);
     ck_assert_uint_eq(warnings_in(50, 1), 0);
     load(optimizer, saved(optimizer));
@@ -204,6 +258,9 @@ inline TCase *group_tests() {
     TCase *tests = tcase_create("groups");
     tcase_add_test(tests, torchs_groups_and_schedulers_work_unchanged);
     tcase_add_test(tests, a_group_inherits_only_what_it_does_not_set);
+    tcase_add_test(tests, an_option_that_is_set_by_name_is_not_inherited);
+    tcase_add_test(tests, the_groups_may_be_edited_between_steps);
+    tcase_add_test(tests, a_tensor_without_a_gradient_learns_of_new_options_later);
     tcase_add_test(tests, adding_a_group_through_the_base_class_warns);
     tcase_add_test(tests, parameters_without_a_gradient_are_left_alone);
     tcase_add_test(tests, a_tied_weight_gets_one_step);

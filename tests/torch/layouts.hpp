@@ -97,8 +97,8 @@ START_TEST(overlapping_weights_are_refused_before_any_write) {
     ASSERT_REFUSED("overlaps", step(memory.narrow(0, 0, 5), memory.narrow(0, 4, 4)));
     ASSERT_REFUSED("overlaps", step(memory.narrow(1, 0, 6), memory.narrow(1, 5, 5)));
     ASSERT_REFUSED("overlaps", step(memory[7], memory.narrow(1, 9, 1)));
-    ASSERT_REFUSED("overlap each other", step(memory[0].expand({2, 10}), memory[1]));
-    ASSERT_REFUSED("overlap each other", step(memory[0].unfold(0, 4, 2), memory[1]));
+    ASSERT_REFUSED("overlaps itself", step(memory[0].expand({2, 10}), memory[1]));
+    ASSERT_REFUSED("overlaps itself", step(memory[0].unfold(0, 4, 2), memory[1]));
     ck_assert_double_eq(average(memory), 0);
     step(memory.slice(1, 0, 10, 2), memory.slice(1, 1, 10, 2));
     ASSERT_SAME({memory}, {at::full_like(memory, -1)});

@@ -1,6 +1,7 @@
 // Tests <optim8/torch.hpp> on the device that the argument names. The topics are headers, since
 // every translation unit that includes LibTorch costs long to compile and to lint.
 #include "devices.hpp"
+#include "docs.hpp"
 #include "golden.hpp"
 #include "groups.hpp"
 #include "layouts.hpp"
@@ -30,8 +31,8 @@ int main(int argc, char **argv) {
     }
     device = on_cuda ? at::kCUDA : at::kCPU;
     TCase *of_device = on_cuda ? cuda_tests() : cpu_tests();
-    return run_cases(
-        "torch", 300,
-        {rule_tests(), group_tests(), layout_tests(), resume_tests(), golden_tests(), of_device},
-        [] { torch::manual_seed(1); });
+    return run_cases("torch", 300,
+                     {rule_tests(), group_tests(), layout_tests(), resume_tests(), golden_tests(),
+                      doc_tests(), of_device},
+                     [] { torch::manual_seed(1); });
 }

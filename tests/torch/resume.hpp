@@ -125,15 +125,11 @@ START_TEST(impossible_counts_and_doubles_are_refused) {
     ours::AdamW optimizer({weight});
     ASSERT_REFUSED("exp_avg has a value", optimizer.from_torch(peer));
 
-    ours::detail::Snapshot forged{optimizer.config(),
-                                  optimizer.step_state(),
-                                  {{o8_default_options(O8_ADAMW), {std::nullopt}}}};
-    forged.step_state.loss_scale = -1;
-    torch::serialize::OutputArchive archive;
-    ours::detail::record_of(forged, O8_ADAMW).write(archive);
-    std::ostringstream stream;
-    archive.save_to(stream);
-    ASSERT_REFUSED("step_state.loss_scale", load(optimizer, stream.str()));
+    const std::string archive = forged(optimizer, [](const auto &record) {
+        record.tensors.at("step_state").view(at::kFloat)[offsetof(o8_step_state, loss_scale) / 4] =
+            -1;
+    });
+    ASSERT_REFUSED("step_state.loss_scale", load(optimizer, archive));
     ck_assert_ptr_null(optimizer.state_of(weight));
 }
 END_TEST
@@ -164,8 +160,52 @@ START_TEST(a_schedule_may_end_under_zero) {
     ck_assert_double_eq(second.options().lr(), -1e-5);
     ck_assert_int_eq(second.state_of(weight)->step(), 2);
     load(first, saved(second.to_torch()));
-    ASSERT_REFUSED("options.lr is -1e-05", first.step());
-    ASSERT_SAME({weight}, before);
+    ck_assert_double_lt(distance({weight}, before), 1e-15);
+    first.step();
+    ck_assert_double_eq_tol(average(weight - before[0]), 1e-5, 1e-7);
+    ck_assert_double_eq(first.options().lr(), -1e-5);
+}
+END_TEST
+
+// Each entry of the library's table in turn, so that a new one is covered too.
+START_TEST(an_option_is_saved_and_one_that_an_archive_lacks_takes_its_default) {
+    with_rule(_i, [](auto rule) {
+        const Tensors w = {zeros({1})};
+        const ours::Options<rule> plain;
+        ours::Optimizer<rule> source(w), target(w);
+        for (size_t i = 0; const o8_option *option = o8_option_at(i); i++) {
+            const std::string name = option->name;
+            if (option->of_step || name == "lr" || !o8_rule_has_option(rule, option->name))
+                continue;
+            const auto usual = plain.template get<double>(name);
+            double other = option->type == O8_TYPE_REAL ? (usual + 1) / 2 + 0x1p-20 : usual == 0;
+            if (name == "state_bits") other = 8;
+            source.options() = plain;
+            if (name == "dampening" || name == "nesterov") source.options().set("momentum", 0.5);
+            source.options().set(name, other);
+            load(target, saved(source));
+            ck_assert_double_eq(target.options().template get<double>(name), other);
+            load(target, forged(source, [&](const auto &record) {
+                     ck_assert(record.reals.erase("0/" + name) ||
+                               record.integers.erase("0/" + name));
+                 }));
+            ck_assert_double_eq(target.options().template get<double>(name), usual);
+        }
+    });
+}
+END_TEST
+
+START_TEST(a_missing_setting_takes_its_default_and_an_unknown_one_is_refused) {
+    ours::AdamW optimizer({zeros()}, {},
+                          optim8::Config().set("seed", 5).max_grad_norm(2).zero_grad(true));
+    load(optimizer,
+         forged(optimizer, [](const auto &record) { ck_assert(record.integers.erase("seed")); }));
+    const o8_config &config = optimizer.config();
+    ck_assert(config.seed == 0 && config.max_grad_norm == 2 && config.zero_grad);
+    for (const char *key : {"warp_factor", "0/warp_factor", "0/momentum"})
+        ASSERT_REFUSED(key, load(optimizer, forged(optimizer, [&](const auto &record) {
+                                     record.reals.insert(key, 0.5);
+                                 })));
 }
 END_TEST
 
@@ -208,8 +248,9 @@ START_TEST(training_moves_from_torch_and_back) {
 }
 END_TEST
 
-template <o8_rule Rule> void round_trip(const typename ours::detail::Peer<Rule>::Options &options) {
-    using Peer = typename ours::detail::Peer<Rule>::Optimizer;
+template <o8_rule Rule>
+void round_trip(const typename ours::detail::Builtin<Rule>::Options &options) {
+    using Peer = typename ours::detail::Builtin<Rule>::Optimizer;
     const Tensors a = model(at::kDouble), b = copies(a);
     Peer straight(a, options), first(b, options);
     train(straight, 0, 9);
@@ -240,6 +281,9 @@ inline TCase *resume_tests() {
     tcase_add_test(tests, impossible_counts_and_doubles_are_refused);
     tcase_add_test(tests, an_archive_may_be_written_after_more_steps);
     tcase_add_test(tests, a_schedule_may_end_under_zero);
+    tcase_add_loop_test(tests, an_option_is_saved_and_one_that_an_archive_lacks_takes_its_default,
+                        0, O8_RULE_COUNT);
+    tcase_add_test(tests, a_missing_setting_takes_its_default_and_an_unknown_one_is_refused);
     tcase_add_test(tests, a_flipped_byte_is_found);
     tcase_add_test(tests, training_moves_from_torch_and_back);
     tcase_add_test(tests, every_array_of_torchs_makes_the_round_trip);

@@ -7,11 +7,11 @@
 constexpr int compared_steps = 50;
 constexpr double f32_rounding = compared_steps * 0x1p-22;
 
-template <o8_rule Rule> void compare(const typename ours::detail::Peer<Rule>::Options &options) {
+template <o8_rule Rule> void compare(const typename ours::detail::Builtin<Rule>::Options &options) {
     for (const at::ScalarType dtype : {at::kFloat, at::kDouble}) {
         const Tensors a = model(dtype), b = copies(a), start = copies(a);
         ours::Optimizer<Rule> mine(a, ours::Options<Rule>(options).state_bits(32));
-        typename ours::detail::Peer<Rule>::Optimizer peer(b, options);
+        typename ours::detail::Builtin<Rule>::Optimizer peer(b, options);
         train(mine, 0, compared_steps);
         train(peer, 0, compared_steps);
         if (std::getenv("O8_TEST_VERBOSE"))
@@ -113,8 +113,37 @@ START_TEST(rmsprop_can_start_its_momentum_late) {
     optimizer.options().momentum(0.5);
     push(optimizer, {weight}, 1, 2);
     ck_assert_double_eq_tol(average(weight), -(1 + 1 + 1.5), 0.02);
-    optimizer.options().centered(true);
-    ASSERT_REFUSED("centered cannot change", optimizer.step());
+}
+END_TEST
+
+// LibTorch cannot turn these on, so it is given the new array by hand: all zero.
+template <o8_rule Rule, class Toggle> void toggle_beside_torch(int bits, Toggle toggle) {
+    using Builtin = ours::detail::Builtin<Rule>;
+    const Tensors a = model(), b = copies(a);
+    ours::Optimizer<Rule> mine(a, ours::Options<Rule>(0.01).state_bits(bits));
+    typename Builtin::Optimizer peer(b, 0.01);
+    int step = 0;
+    for (const bool on : {false, true, false}) {
+        toggle(mine.options(), on);
+        toggle(static_cast<typename Builtin::Options &>(peer.param_groups()[0].options()), on);
+        for (auto &entry : peer.state()) {
+            auto &state = static_cast<typename Builtin::State &>(*entry.second);
+            if constexpr (Rule == O8_RMSPROP)
+                state.grad_avg(at::zeros_like(state.square_avg()));
+            else
+                state.max_exp_avg_sq(at::zeros_like(state.exp_avg_sq()));
+        }
+        train(mine, step, step + 5);
+        train(peer, step, step + 5);
+        step += 5;
+    }
+    ck_assert_double_lt(distance(a, b), bits == 8 ? 0.03 : f32_rounding);
+}
+
+START_TEST(amsgrad_and_centered_come_and_go) {
+    toggle_beside_torch<O8_ADAMW>(_i ? 8 : 32, [](auto &options, bool on) { options.amsgrad(on); });
+    toggle_beside_torch<O8_RMSPROP>(_i ? 8 : 32,
+                                    [](auto &options, bool on) { options.centered(on); });
 }
 END_TEST
 
@@ -155,6 +184,7 @@ inline TCase *rule_tests() {
     tcase_add_loop_test(tests, each_rule_gives_the_bits_of_the_c_api, 0, O8_RULE_COUNT);
     tcase_add_loop_test(tests, momentum_comes_and_goes_as_in_torch, 0, 2);
     tcase_add_test(tests, rmsprop_can_start_its_momentum_late);
+    tcase_add_loop_test(tests, amsgrad_and_centered_come_and_go, 0, 2);
     tcase_add_test(tests, a_loss_scale_skips_an_overflow);
     tcase_add_test(tests, bad_options_are_refused_by_name);
     return tests;

@@ -74,6 +74,31 @@ inline void load(theirs::Optimizer &optimizer, const std::string &bytes) {
     torch::load(optimizer, bytes.data(), bytes.size());
 }
 
+// The optimizer's archive with these changes, under a checksum that fits them.
+inline std::string forged(const theirs::Optimizer &optimizer,
+                          const std::function<void(const ours::detail::Record &)> &change) {
+    const std::string bytes = saved(optimizer);
+    torch::serialize::InputArchive input;
+    input.load_from(bytes.data(), bytes.size());
+    const auto record = ours::detail::Record::read(input);
+    change(record);
+    torch::serialize::OutputArchive output;
+    record.write(output);
+    std::ostringstream stream;
+    output.save_to(stream);
+    return stream.str();
+}
+
+// `get` is o8_options_get or o8_config_get.
+template <class Struct, class Get>
+void assert_same_values(const Struct &a, const Struct &b, Get get) {
+    for (size_t i = 0; const o8_option *option = o8_option_at(i); i++) {
+        o8_value x{}, y{};
+        ck_assert_int_eq(get(&a, option->name, &x), get(&b, option->name, &y));
+        ck_assert_msg(x.real == y.real && x.integer == y.integer, "%s differs", option->name);
+    }
+}
+
 template <class Options>
 theirs::OptimizerParamGroup group(const Tensors &weights, const Options &options) {
     return {weights, std::make_unique<Options>(options)};
@@ -112,9 +137,9 @@ template <int Rule = 0, class Test> void with_rule(int rule, Test test) {
 }
 
 // Our optimizer for these options of the C API.
-inline std::unique_ptr<ours::detail::Engine> make(const Tensors &weights, const o8_options &raw,
-                                                  const optim8::Config &config = {}) {
-    std::unique_ptr<ours::detail::Engine> made;
+inline std::unique_ptr<ours::detail::OptimizerBase>
+make(const Tensors &weights, const o8_options &raw, const optim8::Config &config = {}) {
+    std::unique_ptr<ours::detail::OptimizerBase> made;
     with_rule(raw.rule, [&](auto rule) {
         ours::Options<rule> options;
         options.assign(raw);

@@ -1,22 +1,23 @@
-// The optimizer of one rule: the engine, with that rule's option classes and its peer in LibTorch.
+// The optimizer of one rule, with its options, and the way to and from LibTorch's own.
 #ifndef OPTIM8_TORCH_OPTIMIZER_HPP
 #define OPTIM8_TORCH_OPTIMIZER_HPP
 
-#include <optim8/torch/engine.hpp>
+#include <optim8/torch/base.hpp>
 
 namespace optim8::optim {
 
-template <o8_rule Rule> class Optimizer : public detail::Engine {
+template <o8_rule Rule> class Optimizer : public detail::OptimizerBase {
     using Group = torch::optim::OptimizerParamGroup;
-    using Peer = detail::Peer<Rule>;
+    using Builtin = detail::Builtin<Rule>;
 
   public:
     using Options = optim::Options<Rule>;
 
     explicit Optimizer(const std::vector<Group> &groups, const Options &defaults = {},
                        const Config &config = {})
-        : Engine(defaults.clone(), config) {
-        check_options(defaults);
+        : OptimizerBase(defaults.clone(), config) {
+        const o8_options raw = defaults;
+        detail::check(o8_options_check(&raw));
         for (const Group &group : groups) add_param_group(group);
     }
 
@@ -27,110 +28,106 @@ template <o8_rule Rule> class Optimizer : public detail::Engine {
     // The options that the group does not set are the optimizer's. It hides the base's function,
     // which would drop those that LibTorch does not know.
     void add_param_group(const Group &group) {
-        const o8_options inherited = typed(*defaults_).raw();
-        admit(group, group.has_options() ? typed(group.options()).over(inherited) : inherited);
+        const Options given = group.has_options() ? as_options(group.options()) : Options();
+        add_group(group.params(), given.over(own_defaults()));
     }
 
     // A change takes effect in the next step, which converts the state if it has to.
     Options &options(size_t group = 0) {
         Group &chosen = param_groups_.at(group);
-        write(chosen, options_of(chosen));
+        write(chosen, read(chosen));
         return static_cast<Options &>(chosen.options());
     }
 
     void save(torch::serialize::OutputArchive &archive) const override {
-        detail::record_of(snapshot(), Rule).write(archive);
+        detail::to_record(state_dict(), param_groups_, Rule).write(archive);
     }
 
     // Also reads what LibTorch's optimizer of this rule saved.
     void load(torch::serialize::InputArchive &archive) override {
-        if constexpr (Peer::exists) {
-            c10::IValue version;
-            if (archive.try_read("pytorch_version", version)) {
-                typename Peer::Optimizer theirs = empty_peer();
+        detail::StateDict dict = settings();
+        if constexpr (Builtin::exists) {
+            if (c10::IValue version; archive.try_read("pytorch_version", version)) {
+                auto theirs = without_state(dict);
                 theirs.load(archive);
                 return from_torch(theirs);
             }
         }
-        detail::Snapshot saved = snapshot_without_states();
-        detail::read_into(saved, detail::Record(archive), Rule);
-        restore(std::move(saved));
+        detail::from_record(dict, detail::Record::read(archive), param_groups_, Rule);
+        load_state_dict(std::move(dict));
     }
 
     // Takes the options and state of LibTorch's optimizer of this rule, matching parameters by
-    // place.
-    template <class P = Peer> void from_torch(const typename P::Optimizer &theirs) {
+    // position.
+    template <class B = Builtin> void from_torch(const typename B::Optimizer &theirs) {
         const torch::NoGradGuard no_grad;
-        detail::Snapshot saved = snapshot_without_states();
+        detail::StateDict dict = settings();
         const std::vector<Group> &groups = theirs.param_groups();
-        detail::require_same_count(groups.size(), saved.groups.size(), "parameter groups");
+        detail::require_same_count(groups.size(), param_groups_.size(), "parameter groups");
         for (size_t g = 0; g < groups.size(); g++) {
-            detail::require_same_count(groups[g].params().size(), saved.groups[g].states.size(),
+            detail::require_same_count(groups[g].params().size(), param_groups_[g].params().size(),
                                        c10::str("parameters in group ", g));
-            saved.groups[g].options = overlay(groups[g].options(), saved.groups[g].options);
+            dict.options[g] = Options::overlay(as_options(groups[g].options()), dict.options[g]);
         }
-        for (const auto &[weight, place, twins] : members()) {
-            const at::Tensor &their_weight = groups[place.group].params()[place.index];
-            const auto found = theirs.state().find(their_weight.unsafeGetTensorImpl());
+        for (const auto &[name, g, i, weight, tied] : detail::list_parameters(param_groups_)) {
+            const auto found = theirs.state().find(groups[g].params()[i].unsafeGetTensorImpl());
             if (found == theirs.state().end() || !found->second) continue;
-            detail::check_supported(weight, place, "weight");
-            auto &group = saved.groups[place.group];
-            detail::import_state<Rule>(dynamic_cast<const typename P::State &>(*found->second),
-                                       group.states[place.index].emplace(detail::Layout::of(weight),
-                                                                         group.options,
-                                                                         weight.device()),
-                                       place);
+            const auto &source = dynamic_cast<const typename B::State &>(*found->second);
+            Moments moments;
+            detail::each_array<Rule>(source, [&](const char *key, const at::Tensor &array) {
+                if (array.defined()) moments[key] = array;
+            });
+            o8_state_header header{1, 0, 0}; // SGD keeps no count, and only its first step differs
+            if constexpr (Rule != O8_SGD) header.step = source.step();
+            detail::check_supported(weight, name.c_str(), "weight");
+            ParamState state(detail::Layout::of(weight), detail::core_options(dict.options[g]),
+                             weight.device());
+            state.header.copy_(detail::bytes_of(header, at::kCPU));
+            state.fill(nullptr, moments, name.c_str());
+            dict.states.emplace(std::pair(g, i), std::move(state));
         }
-        restore(std::move(saved));
+        load_state_dict(std::move(dict));
     }
 
     // LibTorch's optimizer of this rule over the same parameters, with the options that it has and
     // the decoded state.
-    template <class P = Peer> typename P::Optimizer to_torch() const {
+    template <class B = Builtin> typename B::Optimizer to_torch() const {
         const torch::NoGradGuard no_grad;
-        const detail::Snapshot taken = snapshot();
-        const o8_options plain = o8_default_options(Rule);
-        const o8_config &step = taken.config;
-        bool fits = !(step.max_grad_norm > 0 || step.loss_scale > 0 || step.dynamic_loss_scale ||
-                      step.skip_nonfinite || step.zero_grad);
-        for (const auto &group : taken.groups)
-            fits = fits && !group.options.maximize && !group.options.lr_pointer &&
-                   group.options.percentile_clipping == plain.percentile_clipping &&
-                   group.options.decoupled_weight_decay == plain.decoupled_weight_decay;
-        TORCH_CHECK(fits, "optim8: LibTorch's ", o8_rule_name(Rule),
-                    " has no maximize, decoupled_weight_decay, lr_pointer, "
-                    "clipping, loss scaling, skip_nonfinite or zero_grad: turn them off first");
-        typename P::Optimizer theirs = empty_peer();
-        for (const auto &[weight, place, twins] : members()) {
-            const auto &ours = taken.groups[place.group].states[place.index];
-            if (auto state = ours ? detail::export_state<Rule>(*ours, weight) : nullptr)
-                theirs.state()[weight.unsafeGetTensorImpl()] = std::move(state);
+        const detail::StateDict dict = state_dict();
+        require_only_builtin_options(dict);
+        typename B::Optimizer theirs = without_state(dict);
+        for (const auto &[position, ours] : dict.states) {
+            const at::Tensor &weight = param_groups_[position.first].params()[position.second];
+            Moments moments = ours.moments();
+            if (moments.empty() || ours.step() == 0) continue;
+            if (moments.count("variance")) moments["square_avg"] = ours.moment("square_avg");
+            auto state = std::make_unique<typename B::State>();
+            detail::each_array<Rule>(*state, [&](const char *key, at::Tensor &array) {
+                if (moments.count(key)) array = at::empty_like(weight).copy_(moments[key]);
+            });
+            if constexpr (Rule != O8_SGD) state->step(ours.step());
+            theirs.state()[weight.unsafeGetTensorImpl()] = std::move(state);
         }
         return theirs;
     }
 
   private:
-    static Options typed(const torch::optim::OptimizerOptions &options) {
+    const Options &own_defaults() const { return static_cast<const Options &>(*defaults_); }
+
+    static Options as_options(const torch::optim::OptimizerOptions &options) {
         if (const auto *ours = dynamic_cast<const Options *>(&options)) return *ours;
-        if constexpr (Peer::exists)
-            if (const auto *theirs = dynamic_cast<const typename Peer::Options *>(&options))
+        if constexpr (Builtin::exists)
+            if (const auto *theirs = dynamic_cast<const typename Builtin::Options *>(&options))
                 return *theirs;
         TORCH_CHECK(false, "optim8: a group has the options of another rule than ",
                     o8_rule_name(Rule));
     }
 
-    // `base`, with all the fields that LibTorch's class has.
-    static o8_options overlay(const torch::optim::OptimizerOptions &options, o8_options base) {
-        const Options given = typed(options);
-        detail::each_peer_field<Rule>(static_cast<const typename Peer::Options &>(given),
-                                      [&](auto value, auto field) { base.*field = value; });
-        return base;
-    }
-
     // set_options() may have given the group LibTorch's own class.
-    o8_options read(const torch::optim::OptimizerOptions &options) const final {
-        if (const auto *ours = dynamic_cast<const Options *>(&options)) return ours->raw();
-        return overlay(options, typed(*defaults_).raw());
+    o8_options read(const Group &group) const final {
+        if (!group.has_options()) return own_defaults();
+        if (const auto *ours = dynamic_cast<const Options *>(&group.options())) return *ours;
+        return Options::overlay(as_options(group.options()), own_defaults());
     }
 
     // In place if it can, so that references to the options stay good.
@@ -140,14 +137,27 @@ template <o8_rule Rule> class Optimizer : public detail::Engine {
         static_cast<Options &>(group.options()).assign(options);
     }
 
-    template <class P = Peer> typename P::Optimizer empty_peer() const {
-        using Theirs = typename P::Options;
-        const std::vector<o8_options> all = all_options();
-        typename P::Optimizer theirs(param_groups_, Theirs(typed(*defaults_)));
-        for (size_t g = 0; g < all.size(); g++) {
+    static void require_only_builtin_options(const detail::StateDict &dict) {
+        auto lost = detail::differences(dict.config, o8_default_config(), o8_config_get);
+        for (const o8_options &options : dict.options) {
+            Options kept;
+            kept.assign(options);
+            lost.merge(
+                detail::differences(options, Options::overlay(kept, Options()), o8_options_get));
+            if (options.lr_pointer) lost.insert("lr_pointer");
+        }
+        for (const char *of_storage : {"state_bits", "min_8bit_size", "codec", "rounding", "seed"})
+            lost.erase(of_storage);
+        TORCH_CHECK(lost.empty(), "optim8: LibTorch's ", o8_rule_name(Rule), " has no ",
+                    c10::Join(", ", lost), ": turn that off first");
+    }
+
+    template <class B = Builtin> auto without_state(const detail::StateDict &dict) const {
+        typename B::Optimizer theirs(param_groups_, own_defaults());
+        for (size_t g = 0; g < param_groups_.size(); g++) {
             Options ours;
-            ours.assign(all[g]);
-            theirs.param_groups()[g].set_options(std::make_unique<Theirs>(ours));
+            ours.assign(dict.options[g]);
+            theirs.param_groups()[g].set_options(std::make_unique<typename B::Options>(ours));
         }
         return theirs;
     }

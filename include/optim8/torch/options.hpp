@@ -4,121 +4,92 @@
 #define OPTIM8_TORCH_OPTIONS_HPP
 
 #include <optim8/options.hpp>
-#include <optim8/torch/peers.hpp>
+#include <optim8/torch/builtin.hpp>
+#include <optim8/torch/device.hpp>
 
-#include <bitset>
+#include <map>
+#include <set>
 
 namespace optim8::optim {
 namespace detail {
 
-// The options that are saved: all but the rule and the pointer.
-template <class Visit> void each_option(Visit visit) {
-    visit("lr", &o8_options::lr);
-    visit("weight_decay", &o8_options::weight_decay);
-    visit("decoupled_weight_decay", &o8_options::decoupled_weight_decay);
-    visit("maximize", &o8_options::maximize);
-    visit("beta1", &o8_options::beta1);
-    visit("beta2", &o8_options::beta2);
-    visit("eps", &o8_options::eps);
-    visit("amsgrad", &o8_options::amsgrad);
-    visit("alpha", &o8_options::alpha);
-    visit("centered", &o8_options::centered);
-    visit("momentum", &o8_options::momentum);
-    visit("dampening", &o8_options::dampening);
-    visit("nesterov", &o8_options::nesterov);
-    visit("clip_thresh", &o8_options::clip_thresh);
-    visit("lr_decay", &o8_options::lr_decay);
-    visit("initial_accumulator", &o8_options::initial_accumulator);
-    visit("beta3", &o8_options::beta3);
-    visit("alpha_warmup", &o8_options::alpha_warmup);
-    visit("beta3_warmup", &o8_options::beta3_warmup);
-    visit("trust_coefficient", &o8_options::trust_coefficient);
-    visit("percentile_clipping", &o8_options::percentile_clipping);
-    visit("state_bits", &o8_options::state_bits);
-    visit("min_8bit_size", &o8_options::min_8bit_size);
-    visit("codec", &o8_options::codec);
-    visit("rounding", &o8_options::rounding);
+using Values = std::map<std::string, o8_value>;
+
+// What o8_options_get or o8_config_get finds under each name of the library's table.
+template <class Struct, class Get> Values values_of(const Struct &from, Get get) {
+    Values values;
+    for (size_t i = 0; const o8_option *option = o8_option_at(i); i++)
+        if (o8_value value; get(&from, option->name, &value) == O8_OK) values[option->name] = value;
+    return values;
 }
 
-// Likewise, without what is the process's: the device, zero_grad, the pointers and the callback.
-template <class Visit> void each_setting(Visit visit) {
-    visit("seed", &o8_config::seed);
-    visit("max_grad_norm", &o8_config::max_grad_norm);
-    visit("skip_nonfinite", &o8_config::skip_nonfinite);
-    visit("loss_scale", &o8_config::loss_scale);
-    visit("dynamic_loss_scale", &o8_config::dynamic_loss_scale);
-    visit("growth_factor", &o8_config::growth_factor);
-    visit("backoff_factor", &o8_config::backoff_factor);
-    visit("growth_interval", &o8_config::growth_interval);
+template <class Struct, class Get> auto differences(const Struct &a, const Struct &b, Get get) {
+    std::set<std::string> names;
+    const auto others = values_of(b, get);
+    for (const auto &[name, value] : values_of(a, get))
+        if (value.real != others.at(name).real) names.insert(name);
+    return names;
 }
 
-static_assert(sizeof(o8_options) == 208 && sizeof(o8_config) == 120,
-              "a field that is new must be listed above, or it will not be saved");
-
-template <o8_rule Rule> class TorchStorage : public Peer<Rule>::Options {
+template <o8_rule Rule> class TorchStorage : public Builtin<Rule>::Options {
   public:
-    using Theirs = typename Peer<Rule>::Options;
+    using Theirs = typename Builtin<Rule>::Options;
 
     TorchStorage() : Theirs(any_of_theirs()) { assign(o8_default_options(Rule)); }
 
-    template <class T, std::enable_if_t<Peer<Rule>::exists && std::is_same_v<T, Theirs>, int> = 0>
+    template <class T,
+              std::enable_if_t<Builtin<Rule>::exists && std::is_same_v<T, Theirs>, int> = 0>
     TorchStorage(const T &theirs) : Theirs(theirs) {}
 
-    o8_options raw() const {
-        o8_options options = own_;
-        each_peer_field<Rule>(static_cast<const Theirs &>(*this),
-                              [&](auto value, auto field) { options.*field = value; });
-        return options;
+    // `base`, with the options that LibTorch's class has.
+    static o8_options overlay(const Theirs &theirs, o8_options base) {
+        pair_options<Rule>(theirs, [&](auto value, auto field) { base.*field = value; });
+        return base;
     }
+
+    o8_options raw() const { return overlay(*this, own_); }
 
     void assign(const o8_options &options) {
         own_ = options;
-        each_peer_field<Rule>(static_cast<Theirs &>(*this),
-                              [&](auto &value, auto field) { value = options.*field; });
+        pair_options<Rule, Theirs>(*this, [&](auto &value, auto field) { value = options.*field; });
     }
 
-    // `defaults`, with the fields that were set here. Setting one through LibTorch's class leaves
+    // `defaults`, with the options that were set here. Setting one through LibTorch's class leaves
     // no trace, so there it counts as set if it is not that class's default, as LibTorch has it.
     o8_options over(o8_options defaults) const {
-        const o8_options options = raw(), unset = o8_default_options(Rule);
-        const auto take = [&](const char *, auto field) {
-            if (was_set_[offset_of(field)] || options.*field != unset.*field)
-                defaults.*field = options.*field;
-        };
-        each_option(take);
-        take("lr_pointer", &o8_options::lr_pointer);
+        const o8_options options = raw();
+        const auto changed = differences(options, o8_default_options(Rule), o8_options_get);
+        for (const auto &[name, value] : values_of(options, o8_options_get))
+            if (was_set_.count(name) || changed.count(name))
+                check(o8_options_set(&defaults, name.c_str(), value));
+        if (was_set_.count("lr_pointer") || own_.lr_pointer) defaults.lr_pointer = own_.lr_pointer;
         return defaults;
     }
 
     double get_lr() const override { return raw().lr; }
     void set_lr(double lr) override {
         TORCH_CHECK(!own_.lr_pointer, "optim8: lr has no effect on a group that has an lr_pointer");
-        store(&o8_options::lr, lr);
+        edit("lr", [&](o8_options &to) { to.lr = lr; });
     }
 
   protected:
-    template <class T> void store(T o8_options::*field, T value) {
+    template <class Change> void edit(const std::string &name, Change change) {
         o8_options options = raw();
-        options.*field = value;
+        change(options);
         assign(options);
-        was_set_.set(offset_of(field));
+        was_set_.insert(name);
     }
 
   private:
     static Theirs any_of_theirs() {
-        if constexpr (Peer<Rule>::exists)
+        if constexpr (Builtin<Rule>::exists)
             return Theirs(0);
         else
             return Theirs();
     }
 
-    template <class T> size_t offset_of(T o8_options::*field) const {
-        return reinterpret_cast<const char *>(&(own_.*field)) -
-               reinterpret_cast<const char *>(&own_);
-    }
-
     o8_options own_ = o8_default_options(Rule);
-    std::bitset<sizeof(o8_options)> was_set_; // by the field's offset
+    std::set<std::string> was_set_;
 };
 
 } // namespace detail

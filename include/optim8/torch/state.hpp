@@ -1,25 +1,11 @@
-// One parameter's state, in ordinary tensors. It follows the parameter to another device, layout or
-// dtype, and its group to another width or codec.
+// One parameter's state, in an ordinary tensor. It follows the parameter to another device, layout
+// or dtype, and its group to other options.
 #ifndef OPTIM8_TORCH_STATE_HPP
 #define OPTIM8_TORCH_STATE_HPP
 
-#include <optim8/torch/layout.hpp>
-
-#include <torch/optim/optimizer.h>
-
-#include <array>
-#include <map>
+#include <optim8/torch/parameters.hpp>
 
 namespace optim8::optim {
-namespace detail {
-
-// State does not depend on the lr, which a schedule that has ended may leave under zero.
-inline o8_options without_lr(o8_options options) {
-    options.lr = 0;
-    return options;
-}
-
-} // namespace detail
 
 // State arrays by name, in the parameter's shape: as Float, or as Double for a Double parameter.
 using Moments = std::map<std::string, at::Tensor>;
@@ -27,207 +13,168 @@ using Moments = std::map<std::string, at::Tensor>;
 // What Optimizer::state() holds for each parameter that has had a gradient.
 class ParamState : public torch::optim::OptimizerCloneableParamState<ParamState> {
   public:
-    // The buffers of o8_state, as bytes. Those that the state does not have are undefined.
+    // A group's states share its options, so that equal pointers tell that they still fit.
+    using SharedOptions = std::shared_ptr<const o8_options>;
+
+    // Views of the buffers of o8_state, as bytes. Those that the state does not have are undefined.
     at::Tensor header, scales, residual, history;
     std::array<at::Tensor, O8_MAX_STATES> values;
+    std::map<std::string, at::Tensor> buffers; // the same, by name
 
     // While momentum is zero, the buffer from before, which torch.optim also comes back to.
     at::Tensor idle_momentum;
 
-    ParamState(const detail::Layout &layout, const o8_options &options, at::Device device)
-        : layout_(layout), options_(detail::without_lr(options)),
-          description_(describe(layout, options)) {
-        each_buffer(*this, description_, [&](const char *, at::Tensor &tensor, o8_buffer buffer) {
-            if (buffer.bytes) tensor = detail::zero_bytes(buffer.bytes, device);
-        });
+    ParamState(detail::Layout layout, SharedOptions options, at::Device device)
+        : layout_(std::move(layout)), options_(std::move(options)) {
+        const o8_tensor tensor = layout_.describe(nullptr);
+        detail::check(o8_state_describe(&state_, &tensor, options_.get()));
+        memory_ = at::zeros({int64_t(state_.total_bytes)}, at::device(device).dtype(at::kByte));
+        detail::check(o8_state_bind(&state_, memory_.data_ptr()));
+        header = add_view("header", state_.header);
+        scales = add_view("scales", state_.scales);
+        residual = add_view("residual", state_.residual);
+        history = add_view("history", state_.history);
+        for (int s = 0; s < state_.count; s++)
+            values[s] = add_view(state_.names[s], state_.values[s]);
     }
 
-    int bits() const { return description_.bits; }
+    int bits() const { return state_.bits; }
     const detail::Layout &layout() const { return layout_; }
-
-    size_t bytes() const {
-        size_t sum = idle_momentum.defined() ? idle_momentum.nbytes() : 0;
-        each_buffer([&](const char *, const at::Tensor &tensor) { sum += tensor.nbytes(); });
-        return sum;
-    }
 
     // Waits for the device.
     int64_t step() const { return detail::read_as<o8_state_header>(header).step; }
+
+    size_t bytes() const {
+        size_t sum = idle_momentum.defined() ? idle_momentum.nbytes() : 0;
+        for (const auto &[name, buffer] : buffers) sum += buffer.nbytes();
+        return sum;
+    }
 
     // Decoded copies.
     Moments moments() const {
         Moments found;
         if (idle_momentum.defined()) found[momentum_name] = idle_momentum.clone();
-        float *arrays[O8_MAX_STATES] = {};
-        for (int s = 0; s < description_.count; s++) {
-            at::Tensor &moment = found[description_.names[s]] = layout_.empty(moment_options());
-            if (bits() == 8)
-                arrays[s] = moment.data_ptr<float>();
-            else if (values[s].defined())
-                moment.copy_(shaped(values[s], moment.scalar_type()));
-        }
-        if (bits() == 8) {
-            with_param([&](const detail::OnDevice &on, const o8_param &param) {
-                return o8_state_to_f32(on.device, &param, arrays, on.stream);
-            });
-        }
+        for (int s = 0; s < state_.count; s++) found[state_.names[s]] = moment(state_.names[s]);
         return found;
     }
 
-    // Encodes these moments, of which the missing ones are zero. Waits for the device.
-    void assign(Moments given, int64_t steps) {
-        std::array<at::Tensor, O8_MAX_STATES> dense;
-        const float *arrays[O8_MAX_STATES] = {};
-        for (int s = 0; s < description_.count; s++) {
-            dense[s] = layout_.empty(moment_options()).zero_();
-            if (auto moment = given.extract(description_.names[s])) dense[s].copy_(moment.mapped());
-            if (bits() != 64)
-                arrays[s] = dense[s].data_ptr<float>();
-            else if (values[s].defined())
-                shaped(values[s], at::kDouble).copy_(dense[s]);
-        }
-        if (bits() == 64) {
-            auto fields = detail::read_as<o8_state_header>(header);
-            fields.step = steps;
-            header = detail::bytes_of(fields, header.device());
-        } else {
-            with_param([&](const detail::OnDevice &on, const o8_param &param) {
-                return o8_state_from_f32(on.device, &param, arrays, steps, on.stream);
-            });
-        }
-        const auto idle = given.extract(momentum_name);
-        idle_momentum = idle ? idle.mapped().to(moment_options(), false, true) : at::Tensor();
+    at::Tensor moment(const char *name) const {
+        at::Tensor decoded = empty_moment();
+        const o8_array array{name, decoded.data_ptr()};
+        const detail::DeviceScope on(memory_.device());
+        detail::check(
+            o8_state_export(on.device, bind("a parameter").param(), &array, 1, on.stream));
+        return decoded;
     }
 
-    // Makes it the state for these, and replaces, never writes, the tensors that change. Nearly
-    // always there is nothing to do.
-    void fit(const detail::Layout &layout, const o8_options &options, at::Device device,
-             detail::Place place) {
-        TORCH_CHECK(layout.sizes == layout_.sizes, "optim8: ", place, " has shape ", layout.sizes,
-                    ", but its state is for shape ", layout_.sizes);
-        TORCH_CHECK(options.amsgrad == options_.amsgrad && options.centered == options_.centered,
-                    "optim8: ", place, " has state, so amsgrad and centered cannot change");
-        if (header.device() != device) move_to(device);
-        const o8_state needed = describe(layout, options);
-        const bool same_order = layout.order == layout_.order;
-        const bool same_arrays = same_order && needed.bits == bits() &&
-                                 needed.codec == description_.codec &&
-                                 needed.count == description_.count;
-        const bool same_residual =
-            layout.dtype == layout_.dtype && needed.residual.bytes == description_.residual.bytes;
-        if (same_arrays && same_residual && needed.history.bytes == description_.history.bytes) {
-            options_ = detail::without_lr(options);
-            return;
+    // Fills a fresh state from `from`, which may be null, and from arrays under torch's names.
+    void fill(const ParamState *from, Moments given, const char *name) {
+        std::vector<o8_array> arrays;
+        for (auto &[key, array] : given) {
+            TORCH_CHECK(array.sizes() == layout_.sizes, "optim8: ", name, " has shape ",
+                        layout_.sizes, ", but its ", key, " has ", array.sizes());
+            array = empty_moment().copy_(array);
+            arrays.push_back({key.c_str(), array.data_ptr()});
         }
+        const detail::DeviceScope on(memory_.device());
+        detail::check(o8_state_convert(on.device, from ? from->bind(name).param() : nullptr,
+                                       arrays.data(), arrays.size(), bind(name).param(),
+                                       on.stream));
+        if (options_->momentum == 0) idle_momentum = given[momentum_name];
+    }
 
-        ParamState fitted(layout, options, device);
-        fitted.header.copy_(header);
-        if (same_arrays)
-            std::tie(fitted.values, fitted.scales, fitted.idle_momentum) =
-                std::tie(values, scales, idle_momentum);
-        else
-            fitted.assign(moments(), starts_first_buffer(needed) ? 0 : step());
-        if (same_residual && residual.defined()) {
-            const bool wide = options.rounding == O8_ROUND_RESIDUAL16;
-            const at::ScalarType word = wide ? at::kShort : at::kByte;
-            fitted.shaped(fitted.residual, word).copy_(shaped(residual, word));
-        }
-        if (history.defined() && fitted.history.defined()) fitted.history = history;
-        *this = std::move(fitted);
+    // Makes it the state for this weight and these options. Nearly always there is nothing to do.
+    // What changes goes to new memory, so a copy of the state keeps its values.
+    void fit(const detail::Parameter &parameter, const SharedOptions &options) {
+        const at::Tensor &weight = parameter.weight;
+        if (options == options_ && detail::dtype_of(weight) == layout_.dtype &&
+            weight.device() == memory_.device() && layout_.holds(weight))
+            return;
+        const char *name = parameter.name.c_str();
+        detail::check_supported(weight, name, "weight");
+        bind(name); // refuses memory that cannot be read
+        TORCH_CHECK(weight.sizes() == layout_.sizes, "optim8: ", name, " has shape ",
+                    weight.sizes(), ", but its state is for shape ", layout_.sizes);
+        const detail::Layout layout = detail::Layout::of(weight);
+        if (weight.device() != memory_.device()) *this = moved(weight.device());
+        if (layout.order != layout_.order) *this = reordered(layout, name);
+        if (layout.dtype != layout_.dtype || !o8_options_share_state(options_.get(), options.get()))
+            *this = converted(layout, options, name);
+        options_ = options;
     }
 
     // Refuses values that no step could have written. Waits for the device.
-    void check_values(detail::Place place) const {
-        const detail::Place::Name name = place.name();
-        with_param(
-            [&](const detail::OnDevice &on, const o8_param &param) {
-                return o8_state_check(on.device, &param, on.stream);
-            },
-            name.data());
-        TORCH_CHECK(
-            !idle_momentum.defined() || (idle_momentum.sizes() == at::IntArrayRef(layout_.sizes) &&
-                                         idle_momentum.isfinite().all().item<bool>()),
-            "optim8: ", place, " has an idle_momentum of another shape, or that is not finite");
+    void check_values(const char *name) const {
+        const detail::DeviceScope on(memory_.device());
+        detail::check(o8_state_check(on.device, bind(name).param(), on.stream));
+        TORCH_CHECK(!idle_momentum.defined() || (idle_momentum.sizes() == layout_.sizes &&
+                                                 idle_momentum.isfinite().all().item<bool>()),
+                    "optim8: ", name,
+                    " has an idle_momentum of another shape, or that is not finite");
     }
 
-    // For the core, with the tensors' present addresses.
-    o8_state bind() const {
-        o8_state state = description_;
-        each_buffer(
-            *this, state, [&](const char *name, const at::Tensor &tensor, o8_buffer &buffer) {
-                if (!buffer.bytes) return;
-                TORCH_CHECK(tensor.defined() && tensor.nbytes() == buffer.bytes &&
-                                tensor.is_contiguous() && tensor.device() == header.device() &&
-                                detail::has_its_memory(tensor),
-                            "optim8: the state's ", name, " must be ", buffer.bytes,
-                            " dense bytes on the header's device");
-                buffer.data = tensor.data_ptr();
-            });
-        return state;
-    }
+    // For the core, with the memory's present address.
+    struct Binding {
+        o8_tensor tensor;
+        o8_state state;
+        o8_param pointers;
 
-    // Calls visit(name, tensor) for the buffers that it has.
-    template <class Visit> void each_buffer(Visit visit) { each_used(*this, visit); }
-    template <class Visit> void each_buffer(Visit visit) const { each_used(*this, visit); }
+        const o8_param *param() { return &(pointers = {&tensor, pointers.options, &state}); }
+    };
+
+    Binding bind(const char *name) const {
+        TORCH_CHECK(memory_.storage().nbytes() >= state_.total_bytes, "optim8: ", name,
+                    " has a state whose storage was resized or freed");
+        Binding bound{layout_.describe(name), state_, {nullptr, options_.get(), nullptr}};
+        detail::check(o8_state_bind(&bound.state, memory_.data_ptr()));
+        return bound;
+    }
 
   private:
     static constexpr const char *momentum_name = "momentum_buffer";
 
-    static o8_state describe(const detail::Layout &layout, const o8_options &options) {
-        const o8_tensor tensor = layout.describe();
-        const o8_options timeless = detail::without_lr(options);
-        o8_state state;
-        detail::check(o8_state_describe(&state, &tensor, &timeless));
-        return state;
+    at::Tensor add_view(const char *name, o8_buffer buffer) {
+        if (buffer.bytes == 0) return {};
+        const int64_t offset = static_cast<uint8_t *>(buffer.data) - memory_.data_ptr<uint8_t>();
+        return buffers[name] = memory_.narrow(0, offset, int64_t(buffer.bytes));
     }
 
-    template <class Self, class State, class Visit>
-    static void each_buffer(Self &self, State &state, Visit visit) {
-        visit("header", self.header, state.header);
-        visit("scales", self.scales, state.scales);
-        visit("residual", self.residual, state.residual);
-        visit("history", self.history, state.history);
-        for (int s = 0; s < state.count; s++)
-            visit(state.names[s], self.values[s], state.values[s]);
+    at::Tensor empty_moment() const {
+        return layout_.empty(memory_.options().dtype(bits() == 64 ? at::kDouble : at::kFloat));
     }
 
-    template <class Self, class Visit> static void each_used(Self &self, Visit visit) {
-        each_buffer(self, self.description_, [&](const char *name, auto &tensor, o8_buffer buffer) {
-            if (buffer.bytes) visit(name, tensor);
-        });
+    ParamState moved(at::Device device) const {
+        ParamState to(layout_, options_, device);
+        to.memory_.copy_(memory_);
+        if (idle_momentum.defined()) to.idle_momentum = idle_momentum.to(device);
+        return to;
     }
 
-    void move_to(at::Device device) {
-        ParamState moved = *this;
-        moved.each_buffer([&](const char *, at::Tensor &tensor) { tensor = tensor.to(device); });
-        if (idle_momentum.defined()) moved.idle_momentum = idle_momentum.to(device);
-        *this = std::move(moved);
+    ParamState converted(const detail::Layout &layout, const SharedOptions &options,
+                         const char *name) const {
+        ParamState to(layout, options, memory_.device());
+        Moments kept;
+        if (idle_momentum.defined()) kept[momentum_name] = idle_momentum;
+        if (const char *idle = o8_state_idle_array(&state_, &to.state_)) kept[idle] = moment(idle);
+        to.fill(this, kept, name);
+        return to;
     }
 
-    // SGD's first buffer is the gradient, undamped, and the core knows that step by its count.
-    bool starts_first_buffer(const o8_state &needed) const {
-        return description_.count == 0 && needed.count > 0 && !idle_momentum.defined();
-    }
-
-    at::TensorOptions moment_options() const {
-        return header.options().dtype(bits() == 64 ? at::kDouble : at::kFloat);
-    }
-
-    at::Tensor shaped(const at::Tensor &buffer, at::ScalarType type) const {
-        return buffer.view(type).as_strided(layout_.sizes, layout_.strides());
-    }
-
-    template <class Call> void with_param(Call call, const char *name = nullptr) const {
-        const o8_state state = bind();
-        o8_tensor tensor = layout_.describe();
-        tensor.name = name;
-        tensor.weight = state.header.data; // must be set, though converting state never reads it
-        detail::check(call(detail::OnDevice(header.device()), {&tensor, &options_, &state}));
+    // Codes cannot leave their blocks, so this is 32-bit state.
+    ParamState reordered(const detail::Layout &layout, const char *name) const {
+        const auto wide = std::make_shared<o8_options>(*options_);
+        wide->state_bits = 32;
+        ParamState to = converted(layout_, wide, name);
+        for (const auto &[key, bytes] : to.buffers)
+            if (key != "header" && key != "history") bytes.copy_(layout_.reorder(bytes, layout));
+        to.layout_.order = layout.order;
+        return to;
     }
 
     detail::Layout layout_;
-    o8_options options_;
-    o8_state description_;
+    SharedOptions options_;
+    o8_state state_{};
+    at::Tensor memory_;
 };
 
 } // namespace optim8::optim

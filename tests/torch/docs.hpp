@@ -1,0 +1,65 @@
+// The snippets of docs/libtorch.md.
+#pragma once
+
+#include "support.hpp"
+
+#include <iostream>
+
+inline torch::nn::Linear linear() {
+    torch::nn::Linear layer(64, 64);
+    layer->to(device);
+    return layer;
+}
+
+START_TEST(the_snippets_switch_save_and_inspect) {
+    const auto model = linear();
+    const Tensor weight = model->weight;
+#include "libtorch/switch_a_trainer_to_8_bits.inc"
+    push(optimizer, {weight}, 1);
+
+    ours::AdamW resumed(model->parameters());
+#include "libtorch/save_and_resume.inc"
+    ck_assert_int_eq(std::remove("optimizer.pt"), 0);
+    ck_assert_int_eq(resumed.state_of(weight)->bits(), 8);
+    ck_assert_double_eq(resumed.options().weight_decay(), 0.1);
+
+#include "libtorch/look_at_the_state.inc"
+    ck_assert_double_eq_tol(bytes / 4096.0, 2.04, 0.01);
+}
+END_TEST
+
+START_TEST(the_snippet_sets_options_and_groups) {
+    const auto model = linear(), head = linear();
+#include "libtorch/set_options_and_groups.inc"
+    push(optimizer, {head->weight}, 1);
+    ck_assert_int_eq(optimizer.state_of(head->weight)->bits(), 32);
+    ck_assert(optimizer.options(1).weight_decay() == 0.1 && optimizer.options(1).lr() == 1e-4);
+}
+END_TEST
+
+START_TEST(the_snippet_scales_the_loss) {
+    const auto model = linear();
+    const auto compute_loss = [&] { return model->weight.sum(); };
+#include "libtorch/clip_gradients_and_scale_the_loss.inc"
+    ck_assert_double_eq(grad_norm, 64);
+}
+END_TEST
+
+START_TEST(the_snippet_moves_from_torch_and_back) {
+    const auto model = linear();
+    theirs::AdamW original(model->parameters(), 0.25);
+    push(original, model->parameters(), 1);
+#include "libtorch/switch_in_the_middle_of_a_run.inc"
+    ck_assert_uint_eq(again.state().size(), 2);
+    ck_assert_double_eq(again.param_groups()[0].options().get_lr(), 0.25);
+}
+END_TEST
+
+inline TCase *doc_tests() {
+    TCase *tests = tcase_create("docs");
+    tcase_add_test(tests, the_snippets_switch_save_and_inspect);
+    tcase_add_test(tests, the_snippet_sets_options_and_groups);
+    tcase_add_test(tests, the_snippet_scales_the_loss);
+    tcase_add_test(tests, the_snippet_moves_from_torch_and_back);
+    return tests;
+}
