@@ -20,6 +20,10 @@ target_link_libraries(o8_bench_checkpoint PRIVATE o8_bench_common OpenMP::OpenMP
 add_executable(o8_bench_against against/main.c)
 target_link_libraries(o8_bench_against PRIVATE o8_bench_common OpenMP::OpenMP_C m ${CMAKE_DL_LIBS})
 
+# peers/native.py compiles it for itself. Here it gets the warnings and clang-tidy.
+add_library(o8_bench_peers OBJECT peers/handle.c)
+target_link_libraries(o8_bench_peers PRIVATE optim8::optim8)
+
 if(O8_BUILD_TESTS)
   add_test(NAME bench_against
            COMMAND o8_bench_against --size 8K --repeats 3 $<TARGET_FILE:optim8_shared>)

@@ -1,14 +1,40 @@
-# The Python package's library, python/liboptim8.so: the core and the package's own C. Only an
-# interpreter can load it. Its name has no version, since a wheel cannot hold links.
+# The Python package's extension module, with the core linked in. It keeps to the stable ABI of
+# Python 3.10, so one build serves all later ones.
 
-include(${CMAKE_CURRENT_LIST_DIR}/shared.cmake)
+# Windows has a library of its own for that ABI, which CMake knows from 3.26.
+set(o8_python_module Module)
+set(o8_python_suffix .abi3.so)
+if(WIN32)
+  set(o8_python_module SABIModule)
+  set(o8_python_suffix .pyd)
+endif()
 
-add_library(o8_python_native OBJECT EXCLUDE_FROM_ALL python/native/footprint.c)
-o8_configure_part(o8_python_native)
+if(SKBUILD)
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.${o8_python_module})
+else()
+  find_package(Python 3.10 QUIET COMPONENTS Interpreter Development.${o8_python_module})
+  if(NOT Python_FOUND)
+    return()
+  endif()
+endif()
 
-o8_add_shared(optim8_python)
-target_sources(optim8_python PRIVATE $<TARGET_OBJECTS:o8_python_native>)
-set_target_properties(optim8_python PROPERTIES LIBRARY_OUTPUT_DIRECTORY python)
+# Checkpoints have not been added by now.
+get_target_property(o8_core_objects optim8 SOURCES)
+get_target_property(o8_core_libraries optim8 LINK_LIBRARIES)
+add_library(optim8_python MODULE ${o8_core_objects}
+  python/native/module.c
+  python/native/options.c
+  python/native/param.c
+  python/native/step.c
+  python/native/watch.c)
+o8_configure_part(optim8_python)
+target_compile_definitions(optim8_python PRIVATE Py_LIMITED_API=0x030A0000)
+target_include_directories(optim8_python SYSTEM PRIVATE ${PROJECT_SOURCE_DIR}/third_party)
+target_link_libraries(optim8_python PRIVATE ${o8_core_libraries} Python::${o8_python_module})
+# The core's functions stay visible, for bench/peers. The module must still call its own.
+target_link_options(optim8_python PRIVATE "$<$<PLATFORM_ID:Linux>:LINKER:-Bsymbolic,--as-needed>")
+set_target_properties(optim8_python PROPERTIES
+  PREFIX "" OUTPUT_NAME _native SUFFIX ${o8_python_suffix} LIBRARY_OUTPUT_DIRECTORY python)
 
 if(SKBUILD)
   install(TARGETS optim8_python LIBRARY DESTINATION optim8)

@@ -3,7 +3,7 @@
 
 # find_files FIND_TEST...: the project's files that pass the test, also outside a git checkout.
 find_files() {
-    find . \( -path ./build -o -name .git -o -name '.venv*' \) -prune -o -type f \( "$@" \) \
+    find . \( -path ./build -o -path ./third_party -o -name .git -o -name '.venv*' \) -prune -o -type f \( "$@" \) \
         -printf '%P\n' | sort
 }
 
@@ -33,7 +33,7 @@ lint_format_and_scripts() {
     with_torch=$(python_tools pytorch)
     mapfile -t c_family < <(find_files -regex '.*\.\(c\|h\|cpp\|hpp\|cu\|cuh\)')
     mapfile -t shell < <(scripts_in 'sh|bash' sh)
-    mapfile -t python < <(scripts_in python3 py)
+    mapfile -t python < <(scripts_in python3 py && find_files -name '*.pyi')
     mapfile -t typed < <(printf '%s\n' "${python[@]}" | grep -vE '^(python/tests|tests/checkpoint)/')
 
     "$clang_format" --dry-run --Werror "${c_family[@]}" || status=1

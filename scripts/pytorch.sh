@@ -9,17 +9,17 @@ pytorch_interpreter() {
 }
 
 # run_with_pytorch MODULE [ARGUMENT...]: runs a module of bench/ on this checkout's optim8, with
-# CUDA where there are a GPU and nvcc. O8_LIBRARY names the liboptim8.so of a target optim8_python
-# that is already built.
+# CUDA where there are a GPU and nvcc. O8_LIBRARY names the _native.abi3.so of a target
+# optim8_python that is already built.
 run_with_pytorch() {
     local python library=${O8_LIBRARY:-} backend=(-DO8_CUDA=OFF) gpus
     python=$(pytorch_interpreter) || exit
     if [[ -z $library ]]; then
         gpus=$(usable_gpus)
         [[ -z $gpus ]] || backend=(-DO8_CUDA=ON -DCMAKE_CUDA_ARCHITECTURES="$gpus")
-        build python optim8_python "${backend[@]}"
-        library=$root/build/python/python/liboptim8.so
+        build python optim8_python "${backend[@]}" -DPython_EXECUTABLE="$(command -v "$python")"
+        library=$root/build/python/python/_native.abi3.so
     fi
-    ln -sfn "$(realpath "$library")" "$root/python/optim8/liboptim8.so"
+    ln -sfn "$(realpath "$library")" "$root/python/optim8/_native.abi3.so"
     PYTHONPATH=$root/python:$root/bench${PYTHONPATH:+:$PYTHONPATH} exec "$python" -m "$@"
 }

@@ -9,11 +9,10 @@ from pathlib import Path
 import torch
 
 import optim8
-from optim8 import _library as lib
 
 from . import cases
 from .cases import Case
-from .native import ISA_AVX2, kernel_name
+from .native import ISA_AVX2, Target, kernel_name
 from .shapes import parameter_count
 
 
@@ -22,9 +21,9 @@ def _from_proc(file: str, key: str) -> str | None:
     return found[1] if found else None
 
 
-def _why_unusable(device: lib.Device) -> str | None:
+def _why_unusable(on: Target) -> str | None:
     try:
-        kernel_name(device)
+        kernel_name(on)
     except RuntimeError as error:
         return str(error)
     return None
@@ -33,7 +32,7 @@ def _why_unusable(device: lib.Device) -> str | None:
 def why_no_gpu() -> str | None:
     if not torch.cuda.is_available():
         return "PyTorch finds no GPU"
-    return _why_unusable(lib.Device(kind=1))
+    return _why_unusable((True, 0, 0, 0, 0))
 
 
 def describe(device: str) -> str:
@@ -68,7 +67,7 @@ def _bytes_needed(case: Case) -> float:
 
 
 def why_not_run(case: Case) -> str | None:
-    if case.variant.avx2 and (reason := _why_unusable(lib.Device(isa=ISA_AVX2))):
+    if case.variant.avx2 and (reason := _why_unusable((False, 0, 0, ISA_AVX2, 0))):
         return reason
     if case.device == "cuda":
         torch.cuda.empty_cache()

@@ -8,7 +8,7 @@ from unittest import mock
 
 import torch
 
-from optim8 import _library as lib
+from optim8 import _device, _native
 
 from . import cases, machine
 from .cases import Case
@@ -54,16 +54,15 @@ def _measure_here(case: Case, effort: Effort, result: Result) -> Result:
 def _kernels_of_the_package() -> str:
     weight = torch.zeros(1)
     weight.grad = torch.zeros(1)
-    with mock.patch.object(lib.c, "o8_step", wraps=lib.c.o8_step) as spy:
+    with mock.patch.object(_native, "step", wraps=_native.step) as spy:
         make_step(cases.PYTHON, [weight], cases.Variant())()
-    return kernel_name(spy.call_args.args[0].device)
+    return kernel_name(spy.call_args.args[0])
 
 
 def _measure_on_avx2(case: Case, effort: Effort, result: Result, threads: int) -> Result:
     torch.set_num_threads(threads)
     # The package has no option for the instruction set, so its one source of devices is replaced.
-    device = lib.Device(threads=threads, isa=ISA_AVX2)
-    with mock.patch.object(lib, "device_and_stream", lambda _: (device, None)):
+    with mock.patch.object(_device, "target_of", lambda _: (False, 0, threads, ISA_AVX2, 0)):
         in_use = torch.backends.cpu.get_cpu_capability().lower(), _kernels_of_the_package()
         if in_use != ("avx2", "avx2"):
             raise RuntimeError(f"PyTorch and optim8 were told to use AVX2, and use {in_use}")

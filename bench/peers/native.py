@@ -8,29 +8,33 @@ import subprocess
 import tempfile
 import weakref
 from collections.abc import Callable
-from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
+from ctypes import byref, c_char_p, c_double, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 
 import torch
 
 from console.command_line import ROOT
-from optim8 import _library as lib
+from optim8 import _device, _native
+from optim8._geometry import DTYPES
+from optim8._keywords import CODECS
 
 from .cases import LEARNING_RATE, MAX_GRAD_NORM, MOMENTUM, WEIGHT_DECAY, Variant
 from .workload import Workload
 
 ISA_AVX2 = 2
 
+Target = tuple[bool, int, int, int, int]  # as from _device.target_of()
+
 
 @functools.cache
-def _bare_loop_library() -> ctypes.CDLL:
-    """Compiled here, to go with whichever liboptim8.so the package has loaded."""
-    ctypes.CDLL(lib.c._name, ctypes.RTLD_GLOBAL)
-    names = ("step/bare_loop.c", "step/traffic.c", "support/fail.c")
-    sources = [f"-I{ROOT / 'bench'}", *(ROOT / "bench" / name for name in names)]
+def _library() -> ctypes.CDLL:
+    """Compiled here, to go with the core that the package has loaded."""
+    ctypes.CDLL(_native.__file__, ctypes.RTLD_GLOBAL)
+    names = ("peers/handle.c", "step/bare_loop.c", "step/traffic.c", "support/fail.c")
+    sources = [f"-I{ROOT / 'bench'}", *(str(ROOT / "bench" / name) for name in names)]
     flags = ["-O3", "-fopenmp", "-fPIC", "-shared", f"-I{ROOT / 'include'}"]
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "bare_loop.so")
+        path = Path(folder, "peers.so")
         subprocess.run([os.environ.get("CC", "cc"), *flags, *sources, "-o", path], check=True)
         library = ctypes.CDLL(str(path))
     library.traffic_of.restype = c_void_p
@@ -38,10 +42,19 @@ def _bare_loop_library() -> ctypes.CDLL:
     return library
 
 
-def kernel_name(device: lib.Device) -> str:
+_CORE = ctypes.CDLL(_native.__file__)
+_CORE.o8_last_error.restype = c_char_p
+
+
+def _check(status: int) -> None:
+    if status:
+        raise RuntimeError(_CORE.o8_last_error().decode())
+
+
+def kernel_name(on: Target) -> str:
     """Raises RuntimeError if this build or machine cannot run there."""
     name = c_char_p()
-    lib.check(lib.c.o8_device_check(device, byref(name)))
+    _check(_library().handle_kernels((c_int * 4)(*on[:4]), byref(name)))
     return (name.value or b"").decode()
 
 
@@ -51,39 +64,34 @@ class Handle:
     def __init__(self, workload: Workload, variant: Variant) -> None:
         self._workload = workload
         self._device = workload.device
-        options = lib.default_options(variant.rule)
-        options.lr, options.weight_decay = LEARNING_RATE, WEIGHT_DECAY
-        options.momentum = MOMENTUM if variant.rule == "sgd" else 0
-        options.state_bits = 32 if variant.bits == 32 else 0
-        options.codec = lib.CODECS.index(variant.codec)
-        config = lib.default_config()
-        config.device, stream = lib.device_and_stream(self._device)
-        config.max_grad_norm = MAX_GRAD_NORM if variant.clips else 0
-        self.kernels = kernel_name(config.device)
-
-        self._handle, self._stream = c_void_p(), c_void_p(stream)
-        lib.check(lib.c.o8_optimizer_create(byref(self._handle), byref(options), byref(config)))
-        weakref.finalize(self, lib.c.o8_optimizer_destroy, self._handle)
+        library, on = _library(), _device.target_of(self._device)
+        self.kernels = kernel_name(on)
+        self._handle, self._stream = c_void_p(), c_void_p(on[-1])
+        device = (c_int * 4)(*on[:4])
+        _check(library.handle_create(byref(self._handle), device, variant.rule.encode()))
+        weakref.finalize(self, _CORE.o8_optimizer_destroy, self._handle)
+        options = {
+            "lr": LEARNING_RATE,
+            "weight_decay": WEIGHT_DECAY,
+            "state_bits": 32 if variant.bits == 32 else 0,
+            "codec": CODECS.index(variant.codec),
+            "max_grad_norm": MAX_GRAD_NORM if variant.clips else 0,
+        } | ({"momentum": MOMENTUM} if variant.rule == "sgd" else {})
+        for name, value in options.items():
+            _check(library.handle_set(self._handle, name.encode(), c_double(value)))
         for param, grad in zip(workload.params, workload.grads, strict=True):
             row_length = math.prod(param.shape[1:]) if param.ndim > 1 else len(param)
-            tensor = lib.Tensor(
-                struct_size=ctypes.sizeof(lib.Tensor),
-                weight=param.data_ptr(),
-                grad=grad.data_ptr(),
-                dtype=lib.DTYPES[param.dtype],
-                grad_dtype=lib.DTYPES[grad.dtype],
-                rows=param.numel() // row_length,
-                row_length=row_length,
-            )
-            lib.check(lib.c.o8_optimizer_add_tensor(self._handle, c_size_t(0), byref(tensor), None))
+            addresses = (c_void_p(each.data_ptr()) for each in (param, grad))
+            dtypes = (DTYPES[each.dtype].encode() for each in (param, grad))
+            shape = c_int64(param.numel() // row_length), c_int64(row_length)
+            _check(library.handle_add(self._handle, *addresses, *dtypes, *shape))
 
-        library = _bare_loop_library()
         self._traffic = c_void_p(library.traffic_of(self._handle))
         weakref.finalize(self, library.traffic_free, self._traffic)
         self.bytes_moved: int = library.traffic_bytes(self._traffic)
 
     def step(self) -> None:
-        lib.check(lib.c.o8_optimizer_step(self._handle, self._stream))
+        _check(_CORE.o8_optimizer_step(self._handle, self._stream))
 
     def floors(self) -> list[Callable[[], object]]:
         """Ways to move the step's bytes with no arithmetic. They change nothing."""
@@ -91,8 +99,8 @@ class Handle:
             # A copy moves each byte twice.
             source = torch.ones(self.bytes_moved // 2, dtype=torch.uint8, device=self._device)
             return [functools.partial(torch.empty_like(source).copy_, source)]
-        forms = c_int.in_dll(_bare_loop_library(), "bare_loop_forms").value
+        forms = c_int.in_dll(_library(), "bare_loop_forms").value
         return [functools.partial(self._bare_loop, form) for form in range(forms)]
 
     def _bare_loop(self, form: int) -> None:
-        _bare_loop_library().bare_loop(self._traffic, form, torch.get_num_threads())
+        _library().bare_loop(self._traffic, form, torch.get_num_threads())

@@ -20,13 +20,13 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 
 import optim8
-from optim8 import _library
+from optim8 import _native
 
 Groups = list[dict[str, Any]]
 
 # How to build each optimizer, and where the function that does its work is.
 CONTENDERS: dict[str, tuple[Callable[[Groups], torch.optim.Optimizer], object, str]] = {
-    "optim8": (optim8.AdamW8bit, _library.c, "o8_step"),
+    "optim8": (optim8.AdamW8bit, _native, "step"),
     "torch fused": (functools.partial(torch.optim.AdamW, fused=True), torch, "_fused_adamw_"),
 }
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from optim8._library import BLOCK_SIZE
+from optim8._native import BLOCK_SIZE
 from training.workloads import Workload
 
 SAMPLE_SIZE = 4096  # the fewest elements that get 8-bit state, in all three libraries

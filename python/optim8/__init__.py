@@ -1,78 +1,20 @@
 """PyTorch optimizers with 8-bit state, under the names that bitsandbytes users know."""
 
-from . import _library
-from ._alarms import NonFiniteGradientWarning
+from typing import TYPE_CHECKING
+
+import torch  # noqa: F401 - first, so that the extension finds its OpenMP and starts no second one
+
+from . import _native, _rules
 from ._backward import step_in_backward
+from ._device import NonFiniteGradientWarning
+from ._keywords import Options
 from ._optimizer import Optimizer
-from ._options import Options
-from ._rules import (
-    LAMB,
-    LARS,
-    SGD,
-    Adagrad,
-    Adagrad8bit,
-    Adagrad32bit,
-    Adam,
-    Adam8bit,
-    Adam32bit,
-    AdamW,
-    AdamW8bit,
-    AdamW32bit,
-    AdEMAMix,
-    AdEMAMix8bit,
-    AdEMAMix32bit,
-    LAMB8bit,
-    LAMB32bit,
-    LARS8bit,
-    LARS32bit,
-    Lion,
-    Lion8bit,
-    Lion32bit,
-    RMSprop,
-    RMSprop8bit,
-    RMSprop32bit,
-    SGD8bit,
-    SGD32bit,
-    StableAdamW,
-    StableAdamW8bit,
-    StableAdamW32bit,
-)
 
-__version__: str = _library.c.o8_version().decode()
+if TYPE_CHECKING:
+    from ._signatures import *  # noqa: F403
 
-__all__ = [
-    "LAMB",
-    "LARS",
-    "SGD",
-    "AdEMAMix",
-    "AdEMAMix8bit",
-    "AdEMAMix32bit",
-    "Adagrad",
-    "Adagrad8bit",
-    "Adagrad32bit",
-    "Adam",
-    "Adam8bit",
-    "Adam32bit",
-    "AdamW",
-    "AdamW8bit",
-    "AdamW32bit",
-    "LAMB8bit",
-    "LAMB32bit",
-    "LARS8bit",
-    "LARS32bit",
-    "Lion",
-    "Lion8bit",
-    "Lion32bit",
-    "NonFiniteGradientWarning",
-    "Optimizer",
-    "Options",
-    "RMSprop",
-    "RMSprop8bit",
-    "RMSprop32bit",
-    "SGD8bit",
-    "SGD32bit",
-    "StableAdamW",
-    "StableAdamW8bit",
-    "StableAdamW32bit",
-    "step_in_backward",
-]
+globals().update(_rules.CLASSES)
+
+__version__: str = _native.VERSION
+__all__ = ["NonFiniteGradientWarning", "Optimizer", "Options", "step_in_backward"]
+__all__ += _rules.CLASSES

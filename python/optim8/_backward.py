@@ -6,18 +6,15 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable
-from types import TracebackType
 from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch.autograd.function import BackwardCFunction
 from torch.utils.hooks import RemovableHandle
 
-from ._geometry import as_dtensor
 from ._optimizer import Optimizer
-from ._options import GroupOptions
-from ._stepper import Place, check_steps_alone, name_of, places_in
+from ._sharding import is_replica
+from ._stepper import Index, check_steps_alone, indices_in, name_of, params_in
 from ._ties import ties_in
 
 _FUNCTION_FILE = inspect.getfile(BackwardCFunction)
@@ -44,8 +41,8 @@ class _Running:
         self.has_ended = True
 
 
-class _Moment(NamedTuple):
-    """Where in autograd a step was taken. Reentrant checkpointing runs a backward pass for each
+class _PassId(NamedTuple):
+    """The backward pass in which a step was taken. Reentrant checkpointing runs one for each
     segment, inside a node of the outer pass."""
 
     task: int
@@ -53,13 +50,13 @@ class _Moment(NamedTuple):
     running: "weakref.ref[_Running]"
 
     @staticmethod
-    def now() -> "_Moment":
+    def now() -> "_PassId":
         task, running = torch._C._current_graph_task_id(), _Running()
         if task >= 0:
             torch.autograd.Variable._execution_engine.queue_callback(running)
-        return _Moment(task, _enclosing_node(), weakref.ref(running))
+        return _PassId(task, _enclosing_node(), weakref.ref(running))
 
-    def shares_a_pass_with(self, earlier: "_Moment") -> bool:
+    def shares_a_pass_with(self, earlier: "_PassId") -> bool:
         if 0 <= self.task < earlier.task:  # a new pass has a higher number than all before it
             return True
         if self.node is not None and earlier.node is not None:  # and so have the nodes of its graph
@@ -69,8 +66,7 @@ class _Moment(NamedTuple):
 
 
 def _refuse_replica(param: torch.Tensor, name: str) -> None:
-    is_spread = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-    if is_spread and as_dtensor(param) is None:
+    if is_replica(param):
         raise ValueError(
             f"{name} would be stepped before DDP has averaged its gradient, "
             "and the replicas would drift apart"
@@ -78,10 +74,14 @@ def _refuse_replica(param: torch.Tensor, name: str) -> None:
 
 
 class step_in_backward:  # noqa: N801 - used like a function, as torch.no_grad is
-    """From now on, backward steps each of the optimizer's parameters and frees its gradient, so
-    that all gradients never exist at once. `remove()` ends that, as does leaving a `with` block.
+    """Makes backward step each parameter and free its gradient, so that all never exist at once.
 
-    There is nothing left to accumulate, clip by a global norm or unscale afterwards.
+    It holds until `remove()`, or to the end of a `with` block. The result has the bits of ordinary
+    steps. Step hooks do not run, and there is nothing left to accumulate, clip or unscale.
+
+    Args:
+        optimizer: Its parameters are stepped. It may not clip by a global norm, skip steps or
+            scale the loss, and the parameters may not be DDP's.
     """
 
     def __init__(self, optimizer: Optimizer) -> None:
@@ -89,12 +89,12 @@ class step_in_backward:  # noqa: N801 - used like a function, as torch.no_grad i
             raise RuntimeError("step_in_backward() is already on for this optimizer")
         self._optimizer = optimizer
         self._lock = threading.Lock()  # autograd has a thread for each device
-        self._latest: dict[Place, _Moment] = {}
+        self._latest: dict[Index, _PassId] = {}
         groups = optimizer.param_groups
-        check_steps_alone(GroupOptions(optimizer._rule, groups[0]))
-        params = [param for group in groups for param in group["params"]]
-        places = places_in(groups)
-        names = [name_of(groups, *place[1:]) for place in places]
+        optimizer._before_first_step(params_in(groups))
+        check_steps_alone(optimizer._stepper.options_of(groups, 0))
+        params, indices = params_in(groups), indices_in(groups)
+        names = [name_of(groups, index) for index in indices]
         repeated = set()
         for first, *others in ties_in(params):
             for other in others:
@@ -108,31 +108,30 @@ class step_in_backward:  # noqa: N801 - used like a function, as torch.no_grad i
             if param.requires_grad:
                 _refuse_replica(param, name)
         self._hooks = [
-            self._hook(param, place)
-            for param, place in zip(params, places, strict=True)
-            if place[0] not in repeated and (param.requires_grad or param.is_floating_point())
+            self._hook(param, position, indices[position])
+            for position, param in enumerate(params)
+            if position not in repeated and (param.requires_grad or param.is_floating_point())
         ]
-        self._steps = optimizer._steps_in_backward = Counter[Place]()
+        self._steps = optimizer._steps_in_backward = Counter[Index]()
 
-    def _hook(self, param: torch.Tensor, place: Place) -> RemovableHandle:
+    def _hook(self, param: torch.Tensor, position: int, index: Index) -> RemovableHandle:
         """A frozen parameter gets one too, since it may be thawed."""
         requires_grad = param.requires_grad
         register: Callable[..., RemovableHandle] = param.register_post_accumulate_grad_hook
         param.requires_grad_(True)
-        hook = register(functools.partial(self._step, place))
+        hook = register(functools.partial(self._step, position, index))
         param.requires_grad_(requires_grad)
         return hook
 
-    def _check(self, place: Place, param: torch.Tensor) -> None:
+    def _check(self, index: Index, param: torch.Tensor) -> None:
         groups = self._optimizer.param_groups
-        _, group_index, index = place
-        listed = groups[group_index]["params"] if group_index < len(groups) else ()
-        if index >= len(listed) or listed[index] is not param:
+        listed = groups[index[0]]["params"] if index[0] < len(groups) else ()
+        if index[1] >= len(listed) or listed[index[1]] is not param:
             raise RuntimeError("the optimizer's parameters have changed since step_in_backward()")
-        name = name_of(groups, group_index, index)
+        name = name_of(groups, index)
         _refuse_replica(param, name)
-        earlier, self._latest[place] = self._latest.get(place), _Moment.now()
-        if earlier and self._latest[place].shares_a_pass_with(earlier):
+        earlier, self._latest[index] = self._latest.get(index), _PassId.now()
+        if earlier and self._latest[index].shares_a_pass_with(earlier):
             raise RuntimeError(
                 f"step_in_backward got the gradient of {name} in several parts, and has stepped "
                 "with the first. Reentrant checkpointing does that to a shared weight: "
@@ -140,17 +139,18 @@ class step_in_backward:  # noqa: N801 - used like a function, as torch.no_grad i
             )
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _step(self, place: Place, param: torch.Tensor) -> None:
+    def _step(self, position: int, index: Index, param: torch.Tensor) -> None:
         optimizer = self._optimizer
-        with self._lock, torch.no_grad():
-            self._check(place, param)
-            self._steps[place] += 1
-            optimizer._stepper.step_one(optimizer.param_groups, optimizer.state, place)
+        with self._lock:
+            self._check(index, param)
+            self._steps[index] += 1
+            optimizer._stepper.step_one(optimizer.param_groups, optimizer.state, position, index)
         param.grad = None
         # Schedulers would warn that they ran before any step.
         optimizer.__dict__["_opt_called"] = True
 
     def remove(self) -> None:
+        """Goes back to ordinary steps."""
         for hook in self._hooks:
             hook.remove()
         if self._optimizer._steps_in_backward is self._steps:
@@ -159,10 +159,5 @@ class step_in_backward:  # noqa: N801 - used like a function, as torch.no_grad i
     def __enter__(self) -> "step_in_backward":
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        trace: TracebackType | None,
-    ) -> None:
+    def __exit__(self, *exception: object) -> None:
         self.remove()

@@ -1,116 +1,138 @@
-"""The tensors of one step on one device, as the arrays that the library takes."""
+"""Parameters as the library steps them: each bound to its addresses, and a device's together."""
 
-import ctypes
-from array import array
-from collections import defaultdict
+import functools
 from collections.abc import Mapping, Sequence
+from operator import methodcaller
 from typing import Any
 
 import torch
 
-from . import _library as lib
-from ._binding import Binding
-from ._footprint import Footprint
-from ._geometry import Geometry, local
-from ._overlaps import refuse_overlaps
+from . import _device, _native
+from ._entries import ParamState
+from ._geometry import Geometry, check_memory, is_wrapper
+from ._options import GroupOptions
+from ._sharding import MeshSums, local
+from ._state import Layout
 
 ByPosition = Sequence[Any] | Mapping[int, Any]
 
 
-class Batch:
-    """It lasts for as long as the same bindings take part."""
+class Binding(Layout):
+    """Making one is slow, so steps reuse it for as long as `_native.refresh` finds that it holds.
+    It keeps no weight or state array alive, so they can be offloaded and replaced."""
 
-    def __init__(self, bindings: list[Binding]) -> None:
-        self.bindings = bindings
-        self.device = bindings[0].device
-        self.is_sharded = any(each.is_sharded for each in bindings)
-        self._positions = [each.position for each in bindings]
-        self._footprint = Footprint.joined([each.footprint for each in bindings])
-        self._copied = [row for row, each in enumerate(bindings) if each.needs_copies]
-        self._single = [row for row, each in enumerate(bindings) if each.may_turn_negative]
+    def __init__(self, geometry: Geometry, options: GroupOptions, position: int) -> None:
+        super().__init__(geometry, options, options.rule)
+        self.position, self.device = position, geometry.device
+        self.is_sharded = geometry.sharding.first_row is not None
 
-        self._copies_weights = any(bindings[row].is_weight_copied for row in self._copied)
-        self._checked_addresses: list[int] = []
-
-        count = len(bindings)
-        self._tensors = (lib.Tensor * count).from_buffer_copy(
-            b"".join([each.tensor_record for each in bindings])
+    def bind(self, param: torch.Tensor, grad: torch.Tensor, state: ParamState) -> None:
+        geometry = self.geometry
+        geometry.check_grad(grad)
+        check_memory(local(param), geometry.name)
+        attached, keys = self.conform(state)
+        if _device.is_capturing(self.device) and any(
+            attached[key] is not state.get(key) for key in attached
+        ):
+            raise RuntimeError(
+                f"{geometry.name} needs its state set up, and a graph would repeat that in each "
+                "replay: take a step before capturing"
+            )
+        # Python handles Ctrl-C between bytecodes, and none runs between these two calls.
+        list(
+            map(methodcaller("__call__"), (state.clear, functools.partial(state.update, attached)))
         )
-        self.records = (lib.Param * count).from_buffer_copy(
-            b"".join([each.param_record for each in bindings])
-        )
-        first, size = ctypes.addressof(self._tensors), ctypes.sizeof(lib.Tensor)
-        words = memoryview(self.records).cast("B").cast("Q")  # a record starts with its tensor
-        words[:: len(words) // count] = array("Q", range(first, first + count * size, size))
 
-        self.workspace = lib.Workspace()  # the runner supplies the memory
-        lib.check(lib.c.o8_workspace_describe(self.workspace, self.records, count))
-
-    def pick(self, values: ByPosition) -> list[Any]:
-        if type(values) is list and len(values) == len(self._positions):
-            return values
-        return list(map(values.__getitem__, self._positions))
-
-    def follow(self, params: ByPosition, grads: ByPosition, states: ByPosition) -> bool:
-        """Takes the addresses of weights and gradients. False if anything else has changed."""
-        pick = self.pick
-        return self._footprint.match(pick(params), pick(grads), pick(states), self._tensors)
-
-    @property
-    def weight_moved(self) -> bool:
-        return self._footprint.weight_moved
-
-    def _refuse_overlaps(self, params: ByPosition) -> None:
-        weights = self.pick(params)
-        addresses = [local(each).data_ptr() for each in weights]
-        if addresses != self._checked_addresses:
-            refuse_overlaps(list(map(Geometry.of, weights, (each.name for each in self.bindings))))
-            self._checked_addresses = addresses
-
-    def use_copies(self, params: ByPosition, grads: ByPosition, uphill: bool) -> list["Copies"]:
-        """For the tensors that the library cannot step where they are. `uphill` if any group is."""
-        if self._copies_weights:
-            self._refuse_overlaps(params)
-        rows, at = self._copied, self._positions
-        if self._single:
-            rows = rows + [row for row in self._single if local(grads[at[row]]).is_neg()]
-        mirrored = {
-            row for row, each in enumerate(self.bindings if uphill else ()) if each.group.is_uphill
-        }
-        return [
-            Copies(self._tensors[row], params[at[row]], grads[at[row]], row in mirrored)
-            for row in mirrored.union(rows)
-        ]
+        self.copies_weight = not geometry.is_in_order(local(param))
+        self.needs_copies = self.copies_weight or not geometry.is_in_order(local(grad))
+        # The imaginary part of a conjugate is a negative view, which DLPack does not show. It has
+        # gaps unless it is a single number, and autograd then hands it over as it is.
+        self.may_need_copies = self.needs_copies or local(grad).numel() == 1
+        tensors = [(None, param), (None, grad), *((key, state[key]) for key in keys)]
+        watched = [(key, each, local(each), is_wrapper(local(each))) for key, each in tensors]
+        _native.watch(self, watched, len(state))
 
 
-def batches_of(bindings: list[Binding]) -> list[Batch]:
-    by_device = defaultdict(list)
-    for binding in bindings:
-        by_device[binding.device].append(binding)
-    return list(map(Batch, by_device.values()))
-
-
-class Copies:
+class _Copies:
     """Dense stand-ins, for a wrapper, a weight with gaps or a gradient in another order."""
 
-    def __init__(
-        self, tensor: lib.Tensor, param: torch.Tensor, grad: torch.Tensor, mirrored: bool
-    ) -> None:
-        geometry = Geometry.of(param, "")
-        self._weight, self._grad = geometry.weight, local(grad)
-        self._dense_weight = geometry.in_order(self._weight)
-        self._mirror = self._dense_weight.clone() if mirrored else None
-        if mirrored:
-            self._dense_weight = self._dense_weight.clone()
-        self._dense_grad = geometry.in_order(self._grad)
-        tensor.weight = self._dense_weight.data_ptr()
-        tensor.grad = self._dense_grad.data_ptr()
+    @torch.no_grad()
+    def __init__(self, binding: Binding, param: torch.Tensor, grad: torch.Tensor) -> None:
+        self._weight, self._grad = local(param), local(grad)
+        self._dense_weight = binding.geometry.in_order(self._weight, self._weight.dtype)
+        self._dense_grad = binding.geometry.in_order(self._grad, self._grad.dtype)
+        binding.point_at("weight", self._dense_weight)
+        binding.point_at("grad", self._dense_grad)
 
+    @torch.no_grad()
     def write_back(self, zero_grad: bool) -> None:
         """It may be repeated."""
-        if self._mirror is not None:
-            self._weight.copy_(self._mirror - (self._dense_weight - self._mirror))
-        elif self._dense_weight is not self._weight:
+        if self._dense_weight is not self._weight:
             self._weight.copy_(self._dense_weight)
         if zero_grad and self._dense_grad is not self._grad:
             self._grad.zero_()
+
+
+def _scalar_on(device: torch.device, value: torch.Tensor | float | None) -> torch.Tensor | None:
+    if value is None:
+        return None
+    scalar = local(torch.as_tensor(value)).reshape(())
+    return scalar.to(device, torch.float32, non_blocking=device.type != "cpu")
+
+
+class Batch:
+    """The bindings of one call of the library. It lasts for as long as the same ones take part."""
+
+    def __init__(self, bindings: list[Binding], state: _device.DeviceState) -> None:
+        self._bindings, self.state = bindings, state
+        self._positions = [each.position for each in bindings]
+        self._irregular = [each for each in bindings if each.may_need_copies]
+        self._copies_weights = any(each.copies_weight for each in self._irregular)
+        self._is_sharded = any(each.is_sharded for each in bindings)
+        self._scratch_bytes = _native.scratch_bytes(bindings)
+
+    @functools.cached_property
+    def _sums(self) -> MeshSums:
+        return MeshSums([each.geometry.sharding for each in self._bindings], self.state.device)
+
+    def _all_reduce(self, scratch: torch.Tensor, address: int, count: int) -> None:
+        self._sums.reduce(scratch[address - scratch.data_ptr() :][: 8 * count].view(torch.float64))
+
+    def check_overlaps(self, params: ByPosition) -> None:
+        """The library cannot see what the weights behind copies overlap."""
+        if self._copies_weights:
+            views = [(each.geometry.name, local(params[each.position])) for each in self._bindings]
+            _native.check_views([each for each in views if not is_wrapper(each[1])])
+
+    def step(
+        self,
+        params: ByPosition,
+        grads: ByPosition,
+        zero_grad: bool,
+        grad_scale: torch.Tensor | float | None = None,
+        found_inf: torch.Tensor | float | None = None,
+    ) -> None:
+        copies = [
+            _Copies(each, params[each.position], grads[each.position])
+            for each in self._irregular
+            if each.needs_copies or local(grads[each.position]).is_neg()
+        ]
+        device, step_state = self.state.device, self.state.step_state
+        on = _device.target_of(device)
+        scratch = self.state.scratch(on[-1], self._scratch_bytes)
+        scale, skip = _scalar_on(device, grad_scale), _scalar_on(device, found_inf)
+        all_reduce = functools.partial(self._all_reduce, scratch) if self._is_sharded else None
+
+        def finish() -> None:
+            for each in copies:
+                each.write_back(zero_grad)
+            torch.autograd.graph.increment_version(map(params.__getitem__, self._positions))
+
+        try:
+            _native.step(on, self._bindings, step_state, scratch, scale, skip, all_reduce)
+            finish()
+        except ValueError:  # the library has refused, and written nothing
+            raise
+        except BaseException:  # Ctrl-C arrives when the library returns, with the state stepped
+            finish()
+            raise

@@ -1,19 +1,22 @@
 """The state dicts of bitsandbytes."""
 
-import ctypes
 import math
 import warnings
 
 import torch
 
-from . import _library as lib
+from . import _device, _native
 from ._entries import ParamState
-from ._geometry import Geometry, as_dtensor
-from ._options import Group, keys_of
-from ._state import Moments
+from ._geometry import Geometry
+from ._keywords import Group, options_of
+from ._native import BLOCK_SIZE
+from ._sharding import gathered
+from ._state import Layout
+
+Moments = dict[str, torch.Tensor]
 
 _WRAPPED = "__bnb_optimizer_quant_state__"  # holds all but the step, from release 0.49.2
-_BLOCK_SIZES = (lib.BLOCK_SIZE, 2048)  # from release 0.44, and before it
+_BLOCK_SIZES = (BLOCK_SIZE, 2048)  # from release 0.44, and before it
 
 _ADAM = (("exp_avg",), ("exp_avg_sq",))
 # What state1 and state2 hold. Several arrays in one are stacked.
@@ -36,16 +39,9 @@ _PACKED_IN_BETAS = {
     "adagrad": (),
 }
 _COUPLED = ("rmsprop", "sgd", "lars", "adagrad")
-# Options that its kernels lack, even where its constructors take them.
-_LACKING = (
-    "amsgrad",
-    "centered",
-    "nesterov",
-    "maximize",
-    "dampening",
-    "lr_decay",
-    "initial_accumulator_value",
-)
+# All the options that its kernels have. Its constructors take some more.
+_APPLIED = {"lr", "betas", "eps", "weight_decay", "alpha", "t_alpha", "t_beta3", "momentum"}
+_APPLIED |= {"decoupled_weight_decay", "clip_thresh", "trust_coefficient"}
 
 
 def is_state(saved: ParamState) -> bool:
@@ -60,7 +56,9 @@ def is_group(saved: Group, rule: str) -> bool:
     return "betas" in saved and rule.startswith("adam") and "amsgrad" not in saved
 
 
-def _warn_of_other_rule(rule: str) -> None:
+def _check_rule(rule: str) -> None:
+    if rule not in _ARRAYS:
+        raise ValueError(f"bitsandbytes has no {rule}")
     if rule in ("lamb", "lars"):
         warnings.warn(
             f"{rule.upper()} scales each update by its paper's trust ratio, and bitsandbytes only "
@@ -70,7 +68,7 @@ def _warn_of_other_rule(rule: str) -> None:
 
 
 def import_group(saved: Group, rule: str) -> Group:
-    _warn_of_other_rule(rule)
+    _check_rule(rule)
     group = dict(saved)
     if rule in _PACKED_IN_BETAS and "betas" in group:
         betas = group.pop("betas")
@@ -81,9 +79,9 @@ def import_group(saved: Group, rule: str) -> Group:
 
 
 def export_group(group: Group, rule: str) -> Group:
-    lacking = [*_LACKING, *(["momentum"] if rule == "rmsprop" else [])]
-    for key in lacking:
-        if key in keys_of(rule) and group.get(key):
+    applied = _APPLIED - {"momentum"} if rule == "rmsprop" else _APPLIED
+    for key, option in options_of(rule).items():
+        if key not in applied and (group.get(key) or 0) not in (0, option.default):
             raise ValueError(f"bitsandbytes has no {key} for {rule}")
     if group["weight_decay"] and group["decoupled_weight_decay"] == (rule in _COUPLED):
         raise ValueError(
@@ -92,7 +90,7 @@ def export_group(group: Group, rule: str) -> Group:
         )
     if rule in ("sgd", "lars") and not group["momentum"]:
         raise ValueError(f"bitsandbytes has no {rule} without momentum")
-    _warn_of_other_rule(rule)
+    _check_rule(rule)
     exported = {"eps": 0.0} | group
     if rule in _PACKED_IN_BETAS:
         exported["betas"] = tuple(group[key] for key in _PACKED_IN_BETAS[rule]) or (0.0, 0.0)
@@ -141,7 +139,7 @@ def _stacked_scales(absmax: torch.Tensor, saved: ParamState, size: int) -> list[
     second moment's empty blocks decide."""
     fast, slow = absmax.tensor_split(2)
     squares = torch.as_tensor(saved.get("absmax2", ())).to(absmax.device).flatten()
-    if size % lib.BLOCK_SIZE == 0 or not len(fast) == len(slow) == len(squares) or absmax[-1]:
+    if size % BLOCK_SIZE == 0 or not len(fast) == len(slow) == len(squares) or absmax[-1]:
         return [fast, slow]
     sooner = absmax[len(fast) - 1 : -1]
     return [fast, min(slow, sooner, key=lambda each: int(((each == 0) != (squares == 0)).sum()))]
@@ -151,9 +149,9 @@ def _import_arrays(
     saved: ParamState, number: int, names: tuple[str, ...], geometry: Geometry
 ) -> Moments:
     name, key = geometry.name, f"state{number}"
-    shape = tuple(geometry.param.shape) if len(names) == 1 else (len(names), *geometry.param.shape)
+    shape = geometry.shape if len(names) == 1 else (len(names), *geometry.shape)
     stored = _by_index(geometry.with_shape(key, saved.get(key), shape), name)
-    arrays = stored.reshape(len(names), *geometry.param.shape)
+    arrays = stored.reshape(len(names), *geometry.shape)
     if stored.dtype != torch.uint8:
         if f"qmap{number}" in saved:
             raise ValueError(f"{name}: the codes of {key} were cast to {stored.dtype}")
@@ -162,11 +160,11 @@ def _import_arrays(
     if qmap.shape != (256,):
         raise ValueError(f"{name}: qmap{number} should have 256 values")
     if f"max{number}" in saved:  # block_wise=False kept one maximum for the tensor
-        absmax = saved[f"max{number}"].expand(math.ceil(stored.numel() / lib.BLOCK_SIZE))
+        absmax = saved[f"max{number}"].expand(math.ceil(stored.numel() / BLOCK_SIZE))
     else:
         absmax = _entry(saved, f"absmax{number}", name)
     absmax = absmax.flatten()
-    parts = _stacked_scales(absmax, saved, geometry.param.numel()) if len(names) > 1 else [absmax]
+    parts = _stacked_scales(absmax, saved, arrays[0].numel()) if len(names) > 1 else [absmax]
     pairs = zip(names, arrays, parts, strict=True)
     return {array: _decode(codes, qmap, scales, name) for array, codes, scales in pairs}
 
@@ -184,17 +182,17 @@ def _shrink_lars_momentum(moments: Moments, param: torch.Tensor, group: Group) -
     """Its buffer sums bare gradients and is capped when applied. Here it is applied as it is, so it
     is cut down to the largest norm that trust-scaled gradients can add up to."""
     norm = torch.linalg.vector_norm(param, dtype=torch.promote_types(param.dtype, torch.float32))
-    if (spread := as_dtensor(norm)) is not None:
-        norm = spread.full_tensor()
-    largest = group["trust_coefficient"] * float(norm) / (1 - group["momentum"])
+    largest = group["trust_coefficient"] * float(gathered(norm)) / (1 - group["momentum"])
     buffer = moments["momentum_buffer"]
     if (found := float(buffer.norm())) > largest:
         moments["momentum_buffer"] = buffer * (largest / found)
 
 
 def import_state(
-    saved: ParamState, geometry: Geometry, group: Group, rule: str
-) -> tuple[Moments, int]:
+    saved: ParamState, param: torch.Tensor, layout: Layout, group: Group
+) -> ParamState:
+    """In the form of 32-bit state, and whole."""
+    geometry, rule = layout.geometry, layout.rule
     saved = saved | saved.get(_WRAPPED, {})
     if ("state2" in saved) != (len(_ARRAYS[rule]) == 2):
         raise ValueError(f"{geometry.name}: this bitsandbytes state is not that of {rule}")
@@ -204,70 +202,46 @@ def import_state(
     if "qmap2" in saved:
         _raise_lost_squares(moments, group)
     if rule == "lars":
-        _shrink_lars_momentum(moments, geometry.param, group)
-    parts = {name: geometry.part_of(values, name) for name, values in moments.items()}
-    return parts, int(_entry(saved, "step", geometry.name))
-
-
-def _quantized(codes: torch.Tensor, absmax: torch.Tensor, signed: bool) -> lib.Quantized:
-    codec = lib.CODECS.index("dynamic")
-    return lib.Quantized(
-        ctypes.sizeof(lib.Quantized),
-        codec,
-        signed,
-        codes.numel(),
-        codes.data_ptr(),
-        absmax.data_ptr(),
-    )
+        _shrink_lars_momentum(moments, param, group)
+    return moments | {"step": int(_entry(saved, "step", geometry.name))}
 
 
 def _dynamic_map(signed: bool) -> torch.Tensor:
     codes = torch.arange(256, dtype=torch.uint8, device="cpu")
     absmax, values = (torch.ones(size, dtype=torch.float32, device="cpu") for size in (1, 256))
-    lib.check(
-        lib.c.o8_dequantize(
-            lib.Device(), _quantized(codes, absmax, signed), values.data_ptr(), 0, None
-        )
-    )
+    _native.recode_dynamic(_device.target_of(codes.device), values, codes, absmax, signed, False)
     return values
 
 
 def _encode(values: torch.Tensor, signed: bool) -> tuple[torch.Tensor, torch.Tensor]:
     codes = torch.empty_like(values, dtype=torch.uint8)
-    absmax = values.new_empty(math.ceil(values.numel() / lib.BLOCK_SIZE))
-    device, stream = lib.device_and_stream(values.device)
-    lib.check(
-        lib.c.o8_quantize(
-            device, values.data_ptr(), 0, _quantized(codes, absmax, signed), None, stream
-        )
-    )
+    absmax = values.new_empty(math.ceil(values.numel() / BLOCK_SIZE))
+    on = _device.target_of(values.device)
+    _native.recode_dynamic(on, values.view(-1), codes, absmax, signed, True)
     return codes, absmax
 
 
-def export_state(
-    moments: Moments, step: int, geometry: Geometry, rule: str, as_codes: bool
-) -> ParamState:
-    """In the older, flat layout, which all releases read."""
-    if as_dtensor(geometry.param) is not None:
+def export_state(layout: Layout, step: int) -> ParamState:
+    """Of an attached layout, in the older, flat form, which all releases read."""
+    geometry, rule = layout.geometry, layout.rule
+    if geometry.sharding.mesh is not None:
         raise ValueError(
             f"{geometry.name} is a DTensor, and bitsandbytes state is only for whole tensors: "
             "load a full state dict into an unsharded optimizer, and export that"
         )
-    if rule == "ademamix" and geometry.param.numel() % lib.BLOCK_SIZE:
-        as_codes = False  # its CPU and GPU kernels would look for the scales in different places
+    # Its CPU and GPU kernels would look for the scales of such an AdEMAMix in different places.
+    as_codes = layout.has_codes and not (
+        rule == "ademamix" and math.prod(geometry.shape) % BLOCK_SIZE
+    )
     state: ParamState = {"step": step}
     for number, names in enumerate(_ARRAYS[rule], 1):
-        arrays = [
-            moments[name].float().clone(memory_format=torch.contiguous_format) for name in names
-        ]
+        arrays = [each.float().contiguous() for each in layout.export(names).values()]
         if as_codes:
-            signed = number == 1
-            arrays, scales = map(
-                list, zip(*(_encode(array, signed) for array in arrays), strict=True)
-            )
+            pairs = [_encode(array, signed=number == 1) for array in arrays]
+            arrays, scales = map(list, zip(*pairs, strict=True))
             state[f"absmax{number}"] = torch.stack(scales) if len(names) > 1 else scales[0]
-            state[f"qmap{number}"] = _dynamic_map(signed).to(arrays[0].device)
+            state[f"qmap{number}"] = _dynamic_map(signed=number == 1).to(geometry.device)
         state[f"state{number}"] = torch.stack(arrays) if len(names) > 1 else arrays[0]
     if rule in ("lamb", "lars"):
-        state["unorm_vec"] = torch.zeros(1, dtype=torch.float32, device=geometry.weight.device)
+        state["unorm_vec"] = torch.zeros(1, dtype=torch.float32, device=geometry.device)
     return state

@@ -8,18 +8,21 @@ nonfinite, ratio_eps_bits   the rest of the library's header
 format, codec, order        numbers: the version, the coding, and the order that blocks follow
 
 `residual` and `history` come with their options. Any other entry is the caller's, and is carried
-along. 16-bit integers are kept as pairs of bytes, since neither NCCL nor gloo can gather them.
+along. Where the caller's has one of these names first, the optimizer's is `optim8_scales` or the
+like. 16-bit integers are kept as pairs of bytes, since neither NCCL nor gloo can gather them.
 """
 
 import math
 import weakref
+from collections.abc import Set
 from typing import Any
 
 import torch
 
-from . import _library as lib
-from ._geometry import check_memory, local, spread_like
-from ._variants import ARRAY_NAMES, arrays_of
+from . import _native
+from ._geometry import check_memory
+from ._keywords import ARRAYS, CODECS
+from ._sharding import local
 
 ParamState = dict[str, Any]
 
@@ -27,8 +30,10 @@ FORMAT = 2
 HEADER = ("step", "nonfinite", "ratio_eps_bits")
 DESCRIPTION = ("format", "codec", "order")
 CODES = "_codes"
+ARRAY_NAMES = frozenset().union(*ARRAYS.values())
 CODE_KEYS = {name + CODES for name in ARRAY_NAMES}
 WITH_CODES = {*CODE_KEYS, *HEADER[1:], *DESCRIPTION, "scales"}
+ASIDE = "optim8_"
 
 # A caller may use these names too.
 _OPTIONAL_DTYPES = {"residual": (torch.int8, torch.uint8), "history": (torch.int64,)}
@@ -48,15 +53,42 @@ def has_codes(state: ParamState) -> bool:
 
 def split(state: ParamState, rule: str) -> tuple[ParamState, ParamState]:
     """The optimizer's entries and the caller's. As in torch, an array that is None is absent."""
-    arrays = arrays_of(rule)
-    keys = {"step", *arrays, *(WITH_CODES if has_codes(state) or HEADER[2] in state else ())}
+    names = {key: key for key in ("step", *ARRAYS[rule])}
+    if has_codes(state) or HEADER[2] in state:
+        names |= {ASIDE + key if ASIDE + key in state else key: key for key in WITH_CODES}
     own, callers = {}, {}
     for key, value in state.items():
-        if key not in keys and getattr(value, "dtype", "") not in _OPTIONAL_DTYPES.get(key, ()):
+        if key not in names and getattr(value, "dtype", "") not in _OPTIONAL_DTYPES.get(key, ()):
             callers[key] = value
-        elif value is not None or key not in arrays:
-            own[key] = value
+        elif value is not None or key not in ARRAYS[rule]:
+            own[names.get(key, key)] = value
     return own, callers
+
+
+def key_beside(callers: ParamState, key: str) -> str:
+    return ASIDE + key if key in callers and key in WITH_CODES else key
+
+
+def joined(own: ParamState, callers: ParamState, name: str) -> ParamState:
+    own = {key_beside(callers, key): value for key, value in own.items()}
+    for key in own.keys() & callers.keys():
+        raise ValueError(
+            f"{name}: the state needs the key {key!r}, and that entry is not the optimizer's "
+            "or was cast to another dtype"
+        )
+    return own | callers
+
+
+def mismatch(arrays: Set[str], rule: str, name: str) -> ValueError:
+    return ValueError(f"{name}: the state has {sorted(arrays)}, which is not the state of {rule}")
+
+
+def refuse_another_rules(state: ParamState, rule: str, name: str) -> None:
+    """A caller's entry may have the name of another rule's array. But the whole of that rule's
+    state is no such accident."""
+    names = ARRAY_NAMES & {*state, *coded_names(state)}
+    if names - ARRAYS[rule] and any(_native.Options(each).match_arrays(*names) for each in ARRAYS):
+        raise mismatch(names, rule, name)
 
 
 def coded_names(state: ParamState) -> set[str]:
@@ -65,10 +97,6 @@ def coded_names(state: ParamState) -> set[str]:
 
 def without_codes(state: ParamState) -> ParamState:
     return {key: value for key, value in state.items() if key not in WITH_CODES}
-
-
-def as_pairs(words: torch.Tensor) -> torch.Tensor:
-    return spread_like(words, local(words).unsqueeze(-1).view(torch.uint8), (*words.shape, 2))
 
 
 def as_words(pairs: torch.Tensor) -> torch.Tensor:
@@ -103,11 +131,8 @@ def new_header(numbers: list[int], device: torch.device) -> ParamState:
 
 def has_header(state: ParamState, device: torch.device) -> bool:
     """Whether its entries of the header are where `new_header` put them."""
-    step = state["step"]
-    if (
-        type(step) is not torch.Tensor
-        or (storage := step.untyped_storage()) not in _header_storages
-    ):
+    storage = state["step"].untyped_storage() if type(state["step"]) is torch.Tensor else None
+    if storage is None or storage not in _header_storages:
         return False
     return storage.nbytes() == 8 * len(HEADER) and all(
         isinstance(each := state[key], torch.Tensor)
@@ -168,7 +193,7 @@ def read_description(state: ParamState, dims: int, name: str) -> tuple[int, tupl
     if missing := {*HEADER, *DESCRIPTION} - state.keys():
         raise ValueError(f"{name}: the state lacks {', '.join(sorted(missing))}")
     codec, rank = integer(state, "codec", name), integer(state, "order", name)
-    if codec not in range(len(lib.CODECS)):
+    if codec not in range(len(CODECS)):
         raise ValueError(f"{name}: the state has the unknown codec {codec}")
     if rank not in range(math.factorial(dims)):
         raise ValueError(f"{name}: the state's order is not one of {dims} dimensions")

@@ -5,19 +5,20 @@ It had the header and the description at every width, and the description was no
 
 import torch
 
-from . import _library as lib
 from ._entries import (
+    ASIDE,
     DESCRIPTION,
     HEADER,
     ParamState,
-    as_pairs,
     description,
     has_codes,
     integer,
     without_codes,
 )
+from ._keywords import CODECS
+from ._sharding import Sharding, local
 
-_CODECS = ("none", *lib.CODECS)  # saved as the index
+_CODECS = ("none", *CODECS)  # saved as the index
 _PARTS = ("residual", "history")  # `parts` had a bit for each one that was saved
 _DROPPED = ("parts", "checksum", "checksum_step")
 SCALARS = (*HEADER[1:], *DESCRIPTION, *_DROPPED)  # but for step; no format has others
@@ -31,9 +32,15 @@ def _order_of(saved: object) -> tuple[int, ...]:
     return tuple(saved) if isinstance(saved, tuple | list) else (-1,)
 
 
+def _as_pairs(words: torch.Tensor, name: str) -> torch.Tensor:
+    pairs = local(words).unsqueeze(-1).view(torch.uint8)
+    return Sharding(words, name).spread(pairs, (*words.shape, 2))
+
+
 def upgraded(state: ParamState, dims: int, name: str) -> ParamState:
     """In today's format. Any other state is returned as it is."""
-    if not state.keys() >= {*HEADER[1:], *DESCRIPTION} or integer(state, "format", name) != 1:
+    has_keys = state.keys() >= {*HEADER[1:], *DESCRIPTION} and ASIDE + "format" not in state
+    if not has_keys or integer(state, "format", name) != 1:
         return state
     if "step" not in state:
         raise ValueError(f"{name}: the state lacks step")
@@ -44,7 +51,7 @@ def upgraded(state: ParamState, dims: int, name: str) -> ParamState:
                 "and percentile_clipping of the saved run"
             )
     state = {
-        key: as_pairs(value) if getattr(value, "dtype", None) == torch.int16 else value
+        key: _as_pairs(value, name) if getattr(value, "dtype", None) == torch.int16 else value
         for key, value in state.items()
         if key not in _DROPPED
     }

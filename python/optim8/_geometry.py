@@ -1,39 +1,24 @@
-"""How a parameter's elements lie in memory and among ranks."""
+"""How a parameter's elements lie in memory."""
 
-import ctypes
 import dataclasses
 import math
-import sys
-from typing import TYPE_CHECKING, cast
 
 import torch
 
-from . import _library as lib
+from ._sharding import Sharding, local
 
-if TYPE_CHECKING:
-    from torch.distributed.tensor import DTensor
-
-
-def as_dtensor(tensor: torch.Tensor) -> "DTensor | None":
-    # Importing the module takes a second, and without it there can be no DTensor.
-    module = sys.modules.get("torch.distributed.tensor")
-    return cast("DTensor", tensor) if module and isinstance(tensor, module.DTensor) else None
+DTYPES = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16", torch.float64: "f64"}
 
 
-def local(tensor: torch.Tensor) -> torch.Tensor:
-    """This rank's part. to_local() would go through autograd, and cost more than the step."""
-    return getattr(tensor, "_local_tensor", tensor)
+def _has_address(tensor: torch.Tensor) -> bool:
+    """Without memory, a tensor's address is its bare offset."""
+    return tensor.data_ptr() != tensor.storage_offset() * tensor.itemsize
 
 
 def is_wrapper(tensor: torch.Tensor) -> bool:
     """A subclass that holds other tensors. Only its operators know what its values are."""
     has_operators = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     return has_operators and not _has_address(tensor)
-
-
-def _has_address(tensor: torch.Tensor) -> bool:
-    """Without memory, a tensor's address is its bare offset."""
-    return tensor.data_ptr() != tensor.storage_offset() * tensor.itemsize
 
 
 def extent_of(tensor: torch.Tensor) -> int:
@@ -54,159 +39,94 @@ def check_memory(tensor: torch.Tensor, name: str) -> None:
         raise ValueError(f"{name} needs {needed} bytes, and its storage has shrunk to {present}")
 
 
-def spread_like(model: torch.Tensor, part: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
-    """`part` as this rank's share of a tensor that is placed like `model`."""
-    like = as_dtensor(model)
-    if like is None:
-        return part
-    from torch.distributed.tensor import DTensor
-    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
-
-    # from_local() would move it to the mesh's device, away from weights that FSDP offloads.
-    meta = TensorMeta(torch.Size(shape), torch.empty(shape, device="meta").stride(), part.dtype)
-    spec = DTensorSpec(like.device_mesh, like.placements, tensor_meta=meta)
-    return DTensor(part, spec, requires_grad=False)
-
-
 def _memory_order(weight: torch.Tensor, name: str) -> tuple[int, ...]:
     """The dimensions from outermost to innermost, or as they are if the memory has gaps."""
     natural = tuple(range(weight.dim()))
     if weight.is_contiguous():
         return natural
-    if any(
-        stride == 0 and size > 1 for stride, size in zip(weight.stride(), weight.shape, strict=True)
-    ):
+    if any(weight.stride(dim) == 0 and weight.size(dim) > 1 for dim in natural):
         raise ValueError(f"{name} is an expanded view, whose elements share memory")
     order = tuple(sorted(natural, key=weight.stride, reverse=True))
     return order if weight.permute(order).is_contiguous() else natural
 
 
-def _first_row(param: "DTensor", name: str) -> int | None:
-    """None if every rank has the whole tensor."""
-    from torch.distributed.tensor import Shard
-
-    if param.device_mesh.get_coordinate() is None:
-        raise ValueError(f"{name} is on a device mesh that this rank is not part of")
-    cuts = [(dim, each) for dim, each in enumerate(param.placements) if not each.is_replicate()]
-    if not cuts:
-        return None
-    mesh_dim, placement = cuts[0]
-    if len(cuts) > 1 or type(placement) is not Shard or placement.dim != 0:
-        raise ValueError(
-            f"{name} has the placements {param.placements}. State can be cut only between rows: "
-            "Shard(0) on one dimension of the mesh, and Replicate() on the others"
-        )
-    rows, mesh = param.shape[0], param.device_mesh
-    rows_each = math.ceil(rows / mesh.size(mesh_dim))
-    first = min(mesh.get_local_rank(mesh_dim) * rows_each, rows)
-    if len(local(param)) != min(rows_each, rows - first):
-        raise ValueError(f"{name} is not cut as torch.chunk cuts it, which Shard(0) stands for")
-    return first
-
-
 @dataclasses.dataclass(frozen=True)
 class Geometry:
-    param: torch.Tensor
+    """Of a parameter, which it does not keep alive."""
+
     name: str
+    dtype: torch.dtype
+    device: torch.device
+    shape: tuple[int, ...]  # over all ranks
+    local_shape: tuple[int, ...]
     order: tuple[int, ...]
-    first_row: int | None = None
+    sharding: Sharding
 
     @staticmethod
     def of(param: torch.Tensor, name: str) -> "Geometry":
         weight = local(param)
         if weight.layout != torch.strided:
             raise ValueError(f"{name} is sparse, and only dense parameters are supported")
-        if weight.dtype not in lib.DTYPES:
+        if weight.dtype not in DTYPES:
             raise ValueError(f"{name} is {weight.dtype}, not float32, bfloat16, float16 or float64")
         if weight.device.type not in ("cpu", "cuda"):
             raise ValueError(f"{name} is on {weight.device}, and only CPU and CUDA are supported")
-        if (spread := as_dtensor(param)) is not None:
-            return Geometry(param, name, tuple(range(param.dim())), _first_row(spread, name))
-        return Geometry(param, name, _memory_order(weight, name))
+        order = _memory_order(weight, name) if weight is param else tuple(range(param.dim()))
+        shapes = tuple(param.shape), tuple(weight.shape)
+        return Geometry(name, weight.dtype, weight.device, *shapes, order, Sharding(param, name))
 
-    @property
-    def weight(self) -> torch.Tensor:
-        return local(self.param)
+    def rows(self, *, whole: bool = False) -> tuple[int, int, int, int]:
+        """The library's rows, row_length, first_row and global_rows, of this shard or of all."""
+        sizes = [(self.shape if whole else self.local_shape)[dim] for dim in self.order]
+        if (first := self.sharding.first_row) is not None:
+            return sizes[0], math.prod(sizes[1:]), 0 if whole else first, self.shape[0]
+        rows = sizes.pop(0) if len(sizes) > 1 else 1
+        return rows, math.prod(sizes), 0, 0
 
-    def describe(self, *, whole: bool = False) -> lib.Tensor:
-        """This rank's shard, or all shards together."""
-        weight = self.weight
-        sizes = [(self.param if whole else weight).shape[dim] for dim in self.order]
-        by_rows = len(sizes) > 1 or self.first_row is not None
-        tensor = lib.Tensor(
-            ctypes.sizeof(lib.Tensor),
-            name=self.name.encode(errors="replace"),
-            weight=weight.data_ptr(),
-            dtype=lib.DTYPES[weight.dtype],
-            grad_dtype=lib.DTYPES[weight.dtype],
-            rows=sizes[0] if by_rows else 1,
-            row_length=math.prod(sizes[1:] if by_rows else sizes),
-        )
-        if self.first_row is not None:
-            tensor.first_row, tensor.global_rows = (
-                0 if whole else self.first_row,
-                self.param.shape[0],
-            )
-        return tensor
+    def unsharded(self) -> "Geometry":
+        cpu = torch.device("cpu")
+        return dataclasses.replace(self, device=cpu, local_shape=self.shape, sharding=Sharding())
 
     def is_in_order(self, tensor: torch.Tensor) -> bool:
         """And aligned, which a weight that is mapped from a safetensors file may not be. And not a
         negative view, whose memory holds the opposite of its values, nor a wrapper."""
-        if is_wrapper(tensor):
+        if is_wrapper(tensor) or tensor.data_ptr() % tensor.itemsize or tensor.is_neg():
             return False
-        is_aligned = tensor.data_ptr() % tensor.itemsize == 0
-        return is_aligned and not tensor.is_neg() and tensor.permute(self.order).is_contiguous()
+        return tensor.permute(self.order).is_contiguous()
 
     def zeros(self, dtype: torch.dtype) -> torch.Tensor:
         """One element for each of the local weight's, in this order."""
-        weight = self.weight
-        return torch.empty_permuted(
-            weight.shape, self.order, dtype=dtype, device=weight.device
-        ).zero_()
+        dense = torch.empty_permuted(self.local_shape, self.order, dtype=dtype, device=self.device)
+        return dense.zero_()
 
-    def in_order(self, tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+    def in_order(self, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         """A local tensor on the weight's device and in this order, copied only if it must be."""
-        dtype = dtype or tensor.dtype
-        if (
-            tensor.dtype == dtype
-            and tensor.device == self.weight.device
-            and self.is_in_order(tensor)
-        ):
+        if (tensor.dtype, tensor.device) == (dtype, self.device) and self.is_in_order(tensor):
             return tensor
         dense = self.zeros(dtype)
         dense.copy_(tensor)  # a wrapper may wrap what this returns
         return dense
-
-    def unsharded(self) -> "Geometry":
-        """Of a stand-in for the whole parameter, whose memory is never touched."""
-        whole = torch.empty(self.param.shape, dtype=self.param.dtype, device="cpu")
-        return Geometry(whole, self.name, self.order)
 
     def with_shape(self, key: str, value: object, shape: tuple[int, ...]) -> torch.Tensor:
         """The value, if it is a tensor of that shape over all ranks."""
         if not isinstance(value, torch.Tensor) or value.shape != shape:
             found = tuple(value.shape) if isinstance(value, torch.Tensor) else type(value).__name__
             raise ValueError(f"{self.name}: {key} is {found}, and should have the shape {shape}")
+        check_memory(local(value), f"{self.name}: {key}")
         return value
 
-    def part_of(self, tensor: torch.Tensor, key: str) -> torch.Tensor:
-        """This rank's rows of a tensor that is whole, or sharded like the parameter."""
-        part, spread, like = local(tensor), as_dtensor(tensor), as_dtensor(self.param)
-        if spread is None or part.shape == tensor.shape:
-            if self.first_row is None or part.dim() == 0:
-                return part
-            return part[self.first_row : self.first_row + len(self.weight)]
-        if like is None or (spread.placements, spread.device_mesh.shape, len(part)) != (
-            like.placements,
-            like.device_mesh.shape,
-            len(self.weight),
-        ):
+    def check_grad(self, grad: torch.Tensor) -> None:
+        name, part = self.name, local(grad)
+        if not isinstance(part, torch.Tensor):
+            raise TypeError(f"{name} has a main_grad of type {type(part).__name__}, not a tensor")
+        if part.layout != torch.strided:
+            raise ValueError(f"{name} has a sparse gradient, and only dense ones are supported")
+        if part.dtype not in DTYPES:
+            raise ValueError(f"{name} has a gradient of {part.dtype}, which is not supported")
+        self.sharding.check_grad(grad)
+        if (part.shape, part.device) != (self.local_shape, self.device):
             raise ValueError(
-                f"{self.name}: {key} is not sharded like the parameter. "
-                "torch.distributed.checkpoint reshards it"
+                f"{name} is {self.local_shape} on {self.device}, "
+                f"and its gradient is {tuple(part.shape)} on {part.device}"
             )
-        return part
-
-    def spread(self, part: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
-        """`part` as this rank's rows of a tensor that is placed like the parameter."""
-        return spread_like(self.param, part, shape)
+        check_memory(part, f"{name} has a gradient that")

@@ -6,10 +6,9 @@ import inspect
 
 import torch
 
-from ._entries import CODE_KEYS, CODES, ParamState, coded_names, split
-from ._format_1 import SCALARS
+from ._entries import ARRAY_NAMES, CODE_KEYS, CODES, ParamState, coded_names, split
+from ._format_1 import SCALARS, upgraded
 from ._state import Layout
-from ._variants import ARRAY_NAMES
 
 VACANT = object()  # a place that a saved entry may take
 
@@ -29,15 +28,18 @@ def with_vacancies(state: ParamState) -> ParamState:
     return dict.fromkeys(SCALARS, VACANT) | state
 
 
-def without_vacancies(state: ParamState) -> ParamState:
-    return {key: value for key, value in state.items() if value is not VACANT}
+def without_vacancies(saved: ParamState) -> ParamState:
+    return {key: value for key, value in saved.items() if value is not VACANT}
 
 
-def without_leftovers(
-    state: ParamState, current: ParamState, layout: Layout, rule: str
-) -> ParamState:
-    """The saved arrays are those that are new. The optimizer's own arrive beside them if they are
-    of another width or of other options. `layout` is that of the saved options."""
+def saved_part(state: ParamState, current: ParamState, layout: Layout) -> ParamState:
+    """Of a state that this loader has made, and else all of it. The saved arrays are those that are
+    new. The optimizer's own arrive beside them if they are of another width or of other options.
+    `layout` is that of the saved options."""
+    was_overlaid = state.keys() >= set(SCALARS)  # a saved format 1 has them too, but no live tensor
+    state = upgraded(without_vacancies(state), len(layout.geometry.shape), layout.geometry.name)
+    if not was_overlaid:
+        return state
 
     def is_old(key: str) -> bool:
         return id(state[key]) == id(current.get(key))
@@ -45,7 +47,7 @@ def without_leftovers(
     arrays = state.keys() & (ARRAY_NAMES | CODE_KEYS)
     if not all(map(is_old, arrays)):
         wanted = {*layout.buffers, *layout.names, *(each + CODES for each in layout.names)}
-        unwanted = split(state, rule)[0].keys() & ({*arrays, "residual", "history"} - wanted)
+        unwanted = split(state, layout.rule)[0].keys() & ({*arrays, "residual", "history"} - wanted)
         state = {key: state[key] for key in state if not (key in unwanted and is_old(key))}
     names = coded_names(state)
     if not any(is_old(each + CODES) for each in names):

@@ -1,353 +1,126 @@
-"""The optimizers. Signatures are those of torch.optim, and of bitsandbytes where torch has none."""
+"""Three classes for each of the library's rules. _signatures.pyi shows them to type checkers."""
+
+import inspect
+from inspect import Parameter
+from types import GenericAlias
+from typing import Any, Literal
 
 import torch
-from torch.optim.optimizer import ParamsT
-from typing_extensions import Unpack
 
+from ._keywords import ARRAYS, IMPLEMENTATION, MEANINGS, Options, Params, fixed_in, options_of
 from ._optimizer import Optimizer
-from ._options import Options, refuse_unsupported
 
+# The class's name, its positional arguments after lr, and its summary. The order is that of
+# torch.optim, or else of bitsandbytes. A rule that is not here takes only lr by position.
+_DOCUMENTED = {
+    "adam": ("Adam", "betas eps weight_decay amsgrad", "Adam, as in `torch.optim`."),
+    "adamw": ("AdamW", "betas eps weight_decay amsgrad", "AdamW, as in `torch.optim`."),
+    "rmsprop": (
+        "RMSprop",
+        "alpha eps weight_decay momentum centered",
+        "RMSprop, as in `torch.optim`.",
+    ),
+    "sgd": ("SGD", "momentum dampening weight_decay nesterov", "SGD, as in `torch.optim`."),
+    "adagrad": (
+        "Adagrad",
+        "lr_decay weight_decay initial_accumulator_value eps",
+        "Adagrad, as in `torch.optim`.",
+    ),
+    "stable_adamw": (
+        "StableAdamW",
+        "betas eps weight_decay clip_thresh",
+        "AdamW that slows a tensor down while its gradient outgrows its second moment.",
+    ),
+    "lion": (
+        "Lion",
+        "betas weight_decay",
+        "Steps by the sign of a blend of gradient and momentum.",
+    ),
+    "ademamix": (
+        "AdEMAMix",
+        "betas alpha t_alpha t_beta3 eps weight_decay",
+        "Adam with a second, slow average of the gradient.",
+    ),
+    "lamb": (
+        "LAMB",
+        "bias_correction betas eps weight_decay amsgrad adam_w_mode",
+        "AdamW's update, stretched to the norm of each weight.",
+    ),
+    "lars": (
+        "LARS",
+        "momentum dampening weight_decay nesterov",
+        "SGD on a gradient that is stretched to a share of each weight's norm.",
+    ),
+}
+_TYPES = Options.__annotations__ | {
+    "params": Params,
+    "lr": float | torch.Tensor,
+    "t_alpha": int | None,
+    "t_beta3": int | None,
+    "max_unorm": float | None,
+}
+
+
+def _parameter(rule: str, key: str, default: Any, is_positional: bool) -> Parameter:  # noqa: ANN401
+    kind: Any = _TYPES.get(key, type(default))
+    if key == "betas":
+        kind = GenericAlias(tuple, (float,) * len(default))
+    elif key in options_of(rule) and (choices := options_of(rule)[key].choices):
+        kind = Literal[choices]
+    return Parameter(
+        key,
+        Parameter.POSITIONAL_OR_KEYWORD if is_positional else Parameter.KEYWORD_ONLY,
+        default=Parameter.empty if default is ... else default,
+        annotation=kind,
+    )
+
+
+def _meaning(rule: str, key: str) -> str:
+    if key in fixed_in(rule) and key != "adam_w_mode":
+        return "Only {} is supported: {}.".format(*fixed_in(rule)[key])
+    option = options_of(rule).get(key)
+    meaning = MEANINGS.get(key, option and f"It must be {option.bounds}.")
+    return f"{meaning} The same in all groups." if option and option.of_step else f"{meaning}"
+
+
+def _define(base: type[Optimizer], rule: str, bits: int | None) -> type[Optimizer]:
+    guess = (rule.title().replace("_", ""), "", f"The library's rule {rule}.")
+    name, after_lr, summary = _DOCUMENTED.get(rule, guess)
+    if bits:
+        name, summary = f"{name}{bits}bit", f"{summary} The state is {bits}-bit."
+    defaults = {"params": ...} | {key: each.default for key, each in options_of(rule).items()}
+    defaults |= {"optim_bits": bits or 32} | IMPLEMENTATION
+    defaults |= {key: value for key, (value, _) in fixed_in(rule).items()}
+    positional = ["params", "lr", *after_lr.split()]
+    keys = [*positional, *(key for key in defaults if key not in positional)]
+    parameters = [_parameter(rule, key, defaults[key], key in positional) for key in keys]
+    signature = inspect.Signature(
+        [Parameter("self", Parameter.POSITIONAL_OR_KEYWORD), *parameters], return_annotation=None
+    )
+
+    def __init__(self: Optimizer, *args: object, **keywords: object) -> None:  # noqa: N807
+        try:
+            _, *given = signature.bind(self, *args, **keywords).arguments.items()
+        except TypeError as error:
+            raise TypeError(f"{type(self).__name__}: {error}") from None
+        Optimizer.__init__(self, **dict(given))
+
+    __init__.__signature__ = signature  # type: ignore[attr-defined]
+    __init__.__annotations__ = {each.name: each.annotation for each in parameters}
+    __init__.__qualname__ = f"{name}.__init__"
+    doc = "\n".join([summary, "", "Args:", *(f"    {key}: {_meaning(rule, key)}" for key in keys)])
+    body = {"__init__": __init__, "__doc__": doc, "_rule": rule, "_fixed_bits": bits}
+    return type(name, (base,), body | {"__module__": __name__})
 
-class Adam(Optimizer):
-    """torch.optim.Adam."""
 
-    _rule = "adam"
+def _family(rule: str) -> list[type[Optimizer]]:
+    base = _define(Optimizer, rule, None)
+    return [base, _define(base, rule, 8), _define(base, rule, 32)]
 
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | torch.Tensor = 1e-3,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 0,
-        amsgrad: bool = False,
-        **options: Unpack[Options],
-    ) -> None:
-        own = {
-            "lr": lr,
-            "betas": betas,
-            "eps": eps,
-            "weight_decay": weight_decay,
-            "amsgrad": amsgrad,
-        }
-        super().__init__(params, own, options)
 
-
-class Adam8bit(Adam):
-    _fixed_bits = 8
-
-
-class Adam32bit(Adam):
-    _fixed_bits = 32
-
-
-class AdamW(Optimizer):
-    """torch.optim.AdamW."""
-
-    _rule = "adamw"
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | torch.Tensor = 1e-3,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 1e-2,
-        amsgrad: bool = False,
-        **options: Unpack[Options],
-    ) -> None:
-        own = {
-            "lr": lr,
-            "betas": betas,
-            "eps": eps,
-            "weight_decay": weight_decay,
-            "amsgrad": amsgrad,
-        }
-        super().__init__(params, own, options)
-
-
-class AdamW8bit(AdamW):
-    _fixed_bits = 8
-
-
-class AdamW32bit(AdamW):
-    _fixed_bits = 32
-
-
-class StableAdamW(Optimizer):
-    """AdamW that slows a tensor down while its gradient outgrows its second moment."""
-
-    _rule = "stable_adamw"
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | torch.Tensor = 2e-3,
-        betas: tuple[float, float] = (0.9, 0.99),
-        eps: float = 1e-6,
-        weight_decay: float = 0.2,
-        clip_thresh: float = 1,
-        **options: Unpack[Options],
-    ) -> None:
-        own = {
-            "lr": lr,
-            "betas": betas,
-            "eps": eps,
-            "weight_decay": weight_decay,
-            "clip_thresh": clip_thresh,
-        }
-        super().__init__(params, own, options)
-
-
-class StableAdamW8bit(StableAdamW):
-    _fixed_bits = 8
-
-
-class StableAdamW32bit(StableAdamW):
-    _fixed_bits = 32
-
-
-class AdEMAMix(Optimizer):
-    """Adam with a second, slow average. `t_alpha` and `t_beta3` are warm-up steps."""
-
-    _rule = "ademamix"
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | torch.Tensor = 1e-3,
-        betas: tuple[float, float, float] = (0.9, 0.999, 0.9999),
-        alpha: float = 5,
-        t_alpha: int | None = None,
-        t_beta3: int | None = None,
-        eps: float = 1e-8,
-        weight_decay: float = 1e-2,
-        **options: Unpack[Options],
-    ) -> None:
-        own = {
-            "lr": lr,
-            "betas": betas,
-            "alpha": alpha,
-            "t_alpha": t_alpha,
-            "t_beta3": t_beta3,
-            "eps": eps,
-            "weight_decay": weight_decay,
-        }
-        super().__init__(params, own, options)
-
-
-class AdEMAMix8bit(AdEMAMix):
-    _fixed_bits = 8
-
-
-class AdEMAMix32bit(AdEMAMix):
-    _fixed_bits = 32
-
-
-class LAMB(Optimizer):
-    """AdamW's update, stretched to the norm of each weight."""
-
-    _rule = "lamb"
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | torch.Tensor = 1e-3,
-        bias_correction: bool = True,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 0,
-        amsgrad: bool = False,
-        adam_w_mode: bool = True,
-        *,
-        max_unorm: None = None,
-        **options: Unpack[Options],
-    ) -> None:
-        refuse_unsupported({"bias_correction": bias_correction, "max_unorm": max_unorm})
-        if not adam_w_mode and options.setdefault("decoupled_weight_decay", False):
-            raise ValueError("adam_w_mode=False contradicts decoupled_weight_decay=True")
-        own = {
-            "lr": lr,
-            "betas": betas,
-            "eps": eps,
-            "weight_decay": weight_decay,
-            "amsgrad": amsgrad,
-        }
-        super().__init__(params, own, options)
-
-
-class LAMB8bit(LAMB):
-    _fixed_bits = 8
-
-
-class LAMB32bit(LAMB):
-    _fixed_bits = 32
-
-
-class Lion(Optimizer):
-    """The sign of a blend of gradient and momentum."""
-
-    _rule = "lion"
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | torch.Tensor = 1e-4,
-        betas: tuple[float, float] = (0.9, 0.99),
-        weight_decay: float = 0,
-        **options: Unpack[Options],
-    ) -> None:
-        own = {"lr": lr, "betas": betas, "weight_decay": weight_decay}
-        super().__init__(params, own, options)
-
-
-class Lion8bit(Lion):
-    _fixed_bits = 8
-
-
-class Lion32bit(Lion):
-    _fixed_bits = 32
-
-
-class RMSprop(Optimizer):
-    """torch.optim.RMSprop."""
-
-    _rule = "rmsprop"
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | torch.Tensor = 1e-2,
-        alpha: float = 0.99,
-        eps: float = 1e-8,
-        weight_decay: float = 0,
-        momentum: float = 0,
-        centered: bool = False,
-        **options: Unpack[Options],
-    ) -> None:
-        own = {
-            "lr": lr,
-            "alpha": alpha,
-            "eps": eps,
-            "weight_decay": weight_decay,
-            "momentum": momentum,
-            "centered": centered,
-        }
-        super().__init__(params, own, options)
-
-
-class RMSprop8bit(RMSprop):
-    _fixed_bits = 8
-
-
-class RMSprop32bit(RMSprop):
-    _fixed_bits = 32
-
-
-class Adagrad(Optimizer):
-    """torch.optim.Adagrad."""
-
-    _rule = "adagrad"
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | torch.Tensor = 1e-2,
-        lr_decay: float = 0,
-        weight_decay: float = 0,
-        initial_accumulator_value: float = 0,
-        eps: float = 1e-10,
-        **options: Unpack[Options],
-    ) -> None:
-        own = {
-            "lr": lr,
-            "lr_decay": lr_decay,
-            "weight_decay": weight_decay,
-            "initial_accumulator_value": initial_accumulator_value,
-            "eps": eps,
-        }
-        super().__init__(params, own, options)
-
-
-class Adagrad8bit(Adagrad):
-    _fixed_bits = 8
-
-
-class Adagrad32bit(Adagrad):
-    _fixed_bits = 32
-
-
-class SGD(Optimizer):
-    """torch.optim.SGD."""
-
-    _rule = "sgd"
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | torch.Tensor = 1e-3,
-        momentum: float = 0,
-        dampening: float = 0,
-        weight_decay: float = 0,
-        nesterov: bool = False,
-        **options: Unpack[Options],
-    ) -> None:
-        own = {
-            "lr": lr,
-            "momentum": momentum,
-            "dampening": dampening,
-            "weight_decay": weight_decay,
-            "nesterov": nesterov,
-        }
-        super().__init__(params, own, options)
-
-
-class SGD8bit(SGD):
-    _fixed_bits = 8
-
-
-class SGD32bit(SGD):
-    _fixed_bits = 32
-
-
-class LARS(Optimizer):
-    """SGD on a gradient that is stretched to a share of each weight's norm."""
-
-    _rule = "lars"
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | torch.Tensor,
-        momentum: float = 0,
-        dampening: float = 0,
-        weight_decay: float = 0,
-        nesterov: bool = False,
-        *,
-        trust_coefficient: float = 1e-3,
-        max_unorm: None = None,
-        **options: Unpack[Options],
-    ) -> None:
-        refuse_unsupported({"max_unorm": max_unorm})
-        own = {
-            "lr": lr,
-            "momentum": momentum,
-            "dampening": dampening,
-            "weight_decay": weight_decay,
-            "nesterov": nesterov,
-            "trust_coefficient": trust_coefficient,
-        }
-        super().__init__(params, own, options)
-
-
-class LARS8bit(LARS):
-    _fixed_bits = 8
-
-
-class LARS32bit(LARS):
-    _fixed_bits = 32
-
+CLASSES = {each.__name__: each for rule in ARRAYS for each in _family(rule)}
+globals().update(CLASSES)  # where pickle looks for them
 
 # Hugging Face's Trainer up to release 4.51, and the many trainers copied from it, import
 # bitsandbytes for any class of this name. Pickle goes by __qualname__, which stays.
-Adam8bit.__name__ = "Adam8Bit"
+CLASSES["Adam8bit"].__name__ = "Adam8Bit"

@@ -1,289 +1,203 @@
 """A parameter's state as the library wants it: ordinary tensors, which it works on in place."""
 
 import dataclasses
+import math
 import sys
+from collections.abc import Iterable
 
 import torch
 
-from . import _library as lib
-from ._entries import (
-    CODES,
-    DESCRIPTION,
-    HEADER,
-    ParamState,
-    as_pairs,
-    as_words,
-    coded_names,
-    description,
-    has_header,
-    is_description_zeroed,
-    new_header,
-    read_description,
-    read_header,
-    remember_description,
-    restore_description,
-    split,
-)
+from . import _device, _native
+from . import _entries as entries
+from ._entries import CODES, DESCRIPTION, HEADER, ParamState
 from ._format_1 import upgraded
-from ._geometry import Geometry, as_dtensor, check_memory, local
-from ._variants import ARRAY_NAMES, check_arrays, options_for
-
-Moments = dict[str, torch.Tensor]  # local, by the library's names for them
+from ._geometry import DTYPES, Geometry
+from ._keywords import ARRAYS
+from ._sharding import local
 
 _ARRAY_DTYPES = {1: torch.uint8, 2: torch.int16, 4: torch.float32, 8: torch.float64}
-_RESIDUAL_DTYPES = {1: torch.int8, 2: torch.int16}
-_MOMENTUM = "momentum_buffer"
+_MOMENTUM = "momentum_buffer"  # as in torch, it waits in the state while momentum is 0
 
 
-@dataclasses.dataclass(frozen=True)
-class _Buffer:
-    target: lib.Buffer
-    dtype: torch.dtype
-    shape: tuple[int, ...]  # over all ranks
-
-    @property
-    def is_paired(self) -> bool:
-        return self.dtype == torch.int16
-
-
-class Layout:
+class Layout(_native.Param):
     """The state that the library wants for one parameter under some options."""
 
-    def __init__(self, geometry: Geometry, options: lib.Options) -> None:
-        self.geometry = geometry
-        self.options = options
-        self.tensor = geometry.describe()
-        self.state = state = lib.describe_state(self.tensor, options)
-        self.names = lib.names_in(state)
-        self.has_codes = state.bits == 8 and state.count > 0
-        self.header_keys = HEADER if self.has_codes else HEADER[:1]
-
+    def __init__(self, geometry: Geometry, options: _native.Options, rule: str) -> None:
+        tensor = (options, geometry.name.encode(errors="replace"), DTYPES[geometry.dtype])
+        super().__init__(*tensor, *geometry.rows())
+        self.geometry, self.rule = geometry, rule
+        bits, self._codec, self._rows, _, _ = self.describe()
         # An empty shard's sizes say nothing, so they are taken from the whole.
-        whole = lib.describe_state(geometry.describe(whole=True), options)
-        shape, size = tuple(geometry.param.shape), geometry.param.numel()
-        suffix = CODES if self.has_codes else ""
+        *_, rows, arrays, sizes = _native.Param(*tensor, *geometry.rows(whole=True)).describe()
+        self.names = [name for name, _ in arrays]
+        self.has_codes = bits == 8 and bool(arrays)
+        self._header_keys = HEADER if self.has_codes else HEADER[:1]
+        self._plain_dtype = torch.promote_types(geometry.dtype, torch.float32)
+
+        # The dtype of each buffer, and its shape over all ranks.
+        shape, size = geometry.shape, math.prod(geometry.shape)
         self.buffers = {  # each step looks these keys up, which is quickest if they are interned
-            sys.intern(name + suffix): _Buffer(
-                state.values[i], _ARRAY_DTYPES[whole.values[i].bytes // size], shape
-            )
-            for i, name in enumerate(self.names)
+            sys.intern(name + CODES * self.has_codes): (_ARRAY_DTYPES[nbytes // size], shape)
+            for name, nbytes in arrays
         }
-        if whole.residual.bytes:
-            self.buffers["residual"] = _Buffer(
-                state.residual, _RESIDUAL_DTYPES[whole.residual.bytes // size], shape
-            )
-        if whole.scales.bytes:
-            self.buffers["scales"] = _Buffer(
-                state.scales, torch.int32, (whole.rows, whole.scales.bytes // 4 // whole.rows)
-            )
-        if whole.history.bytes:
-            self.buffers["history"] = _Buffer(
-                state.history, torch.int64, (whole.history.bytes // 8,)
-            )
+        if nbytes := sizes["residual"]:
+            self.buffers["residual"] = (torch.int8 if nbytes == size else torch.int16, shape)
+        if nbytes := sizes["scales"]:
+            self.buffers["scales"] = (torch.int32, (rows, nbytes // 4 // rows))
+        if nbytes := sizes["history"]:
+            self.buffers["history"] = (torch.int64, (nbytes // 8,))
 
     def fits(self, own: ParamState) -> bool:
-        keys = {*self.buffers, *self.header_keys, *(DESCRIPTION if self.has_codes else ())}
-        geometry = self.geometry
-        return (
-            own.keys() == keys
-            and all(
-                getattr(own[key], "dtype", None) == (torch.uint8 if each.is_paired else each.dtype)
-                for key, each in self.buffers.items()
-            )
-            and (
-                not self.has_codes
-                or read_description(own, len(geometry.order), geometry.name)
-                == (self.state.codec, geometry.order)
-            )
-        )
+        """Whether it needs no conversion. Values may have any dtype, and codes only their own."""
+        if own.keys() != {*self.buffers, *self._header_keys, *DESCRIPTION * self.has_codes}:
+            return False
+        for key, (dtype, _) in self.buffers.items():
+            stored = torch.uint8 if dtype == torch.int16 else dtype
+            if not dtype.is_floating_point and getattr(own[key], "dtype", None) != stored:
+                return False
+        order, name = self.geometry.order, self.geometry.name
+        found = self.has_codes and entries.read_description(own, len(order), name)
+        return found in (False, (self._codec, order))
+
+    def _zeros(self, key: str) -> torch.Tensor:
+        dtype, shape = self.buffers[key]
+        if key not in ("scales", "history"):
+            return self.geometry.zeros(dtype)
+        shape = (self._rows, shape[1]) if key == "scales" else shape
+        return torch.zeros(shape, dtype=dtype, device=self.geometry.device)
+
+    def _entry(self, key: str, part: torch.Tensor) -> torch.Tensor:
+        dtype, shape = self.buffers[key]
+        if dtype == torch.int16:
+            part, shape = part.unsqueeze(-1).view(torch.uint8), (*shape, 2)
+        return part if key == "history" else self.geometry.sharding.spread(part, shape)
 
     def _header(self, numbers: list[int]) -> ParamState:
-        header = new_header(numbers, self.geometry.weight.device)
-        return {key: header[key] for key in self.header_keys}
+        header = entries.new_header(numbers, self.geometry.device)
+        return {key: header[key] for key in self._header_keys}
 
-    def _entry(self, part: torch.Tensor, buffer: _Buffer) -> torch.Tensor:
-        whole = self.geometry.spread(part, buffer.shape)
-        return as_pairs(whole) if buffer.is_paired else whole
+    def _part(self, key: str, value: object, shape: tuple[int, ...]) -> torch.Tensor:
+        entry = self.geometry.with_shape(key, value, shape)
+        if key != "history":
+            self.geometry.sharding.check_entry(key, entry)
+        return local(entry)
 
-    def fresh(self, step: int = 0, nonfinite: int = 0) -> ParamState:
-        state, device = self._header([step, nonfinite, 0]), self.geometry.weight.device
+    def fresh(self) -> ParamState:
+        state = self._header([0] * len(HEADER))
         if self.has_codes:
-            state |= description(self.state.codec, self.geometry.order)
-        for key, buffer in self.buffers.items():
-            if key == "history":
-                state[key] = torch.zeros(buffer.shape, dtype=buffer.dtype, device=device)
-            elif key == "scales":
-                part = torch.zeros(
-                    self.state.rows, buffer.shape[1], dtype=buffer.dtype, device=device
-                )
-                state[key] = self.geometry.spread(part, buffer.shape)
-            else:
-                state[key] = self._entry(self.geometry.zeros(buffer.dtype), buffer)
-        return state
-
-    def attach(self, state: ParamState) -> None:
-        """Points the library at a state that fits. Moves what is elsewhere or out of order."""
-        device = self.geometry.weight.device
-        for key, buffer in self.buffers.items():
-            shape = (*buffer.shape, 2) if buffer.is_paired else buffer.shape
-            stored = check_shape(self.geometry, key, state[key], shape)
-            if key in ("scales", "history"):
-                part = stored.to(device).contiguous()
-            else:
-                part = self.geometry.in_order(as_words(stored) if buffer.is_paired else stored)
-            if part.nbytes != buffer.target.bytes:
-                raise ValueError(f"{self.geometry.name}: {key} is not sharded like the parameter")
-            if (part.data_ptr(), part.device) != (stored.data_ptr(), stored.device):
-                state[key] = part if key == "history" else self._entry(part, buffer)
-            buffer.target.data = part.data_ptr()
-        if not has_header(state, device):
-            state |= self._header(read_header(state, self.geometry.name))
-        self.state.header.data = state["step"].data_ptr()
-        if self.has_codes:
-            remember_description(state)
-
-    def check(self) -> None:
-        """Refuses an attached state that no step could have written."""
-        device, stream = lib.device_and_stream(self.geometry.weight.device)
-        lib.check(lib.c.o8_state_check(device, self.param(), stream))
-
-    def encode(self, state: ParamState, moments: Moments) -> None:
-        """Fills an attached, fresh state. A moment that is not given stays zero."""
-        if self.state.bits == 64:
-            for name in moments.keys() & self.names:
-                local(state[name]).copy_(moments[name])
-            return
-        arrays = [
-            self.geometry.in_order(moments[name], torch.float32)
-            if name in moments
-            else self.geometry.zeros(torch.float32)
-            for name in self.names
-        ]
-        device, stream = lib.device_and_stream(self.geometry.weight.device)
-        pointers = lib.Arrays(*(array.data_ptr() for array in arrays))
-        lib.check(
-            lib.c.o8_state_from_f32(device, self.param(), pointers, int(state["step"]), stream)
+            state |= entries.description(self._codec, self.geometry.order)
+        return self._attach(
+            state | {key: self._entry(key, self._zeros(key)) for key in self.buffers}
         )
 
-    def decode(self) -> Moments:
-        moments = {name: self.geometry.zeros(torch.float32) for name in self.names}
-        device, stream = lib.device_and_stream(self.geometry.weight.device)
-        pointers = lib.Arrays(*(array.data_ptr() for array in moments.values()))
-        lib.check(lib.c.o8_state_to_f32(device, self.param(), pointers, stream))
-        return moments
+    def _attach(self, own: ParamState) -> ParamState:
+        """Points the library at the entries, or at copies of those elsewhere or out of order."""
+        geometry, own = self.geometry, dict(own)
+        for key, (dtype, shape) in self.buffers.items():
+            is_paired = dtype == torch.int16
+            stored = self._part(key, own[key], (*shape, 2) if is_paired else shape)
+            part = entries.as_words(stored) if is_paired else stored
+            expected = {"scales": (self._rows, *shape[1:]), "history": shape}
+            if part.shape != expected.get(key, geometry.local_shape):
+                raise ValueError(f"{geometry.name}: {key} is not sharded like the parameter")
+            if key in expected:
+                part = part.to(geometry.device).contiguous()
+            else:
+                part = geometry.in_order(part, dtype)
+            is_same = (part.data_ptr(), part.device) == (stored.data_ptr(), stored.device)
+            if not is_same or (part.dtype != stored.dtype and not is_paired):
+                own[key] = self._entry(key, part)
+            self.point_at(key.removesuffix(CODES), part)
+        if not entries.has_header(own, geometry.device):
+            own |= self._header(entries.read_header(own, geometry.name))
+        self.point_at("header", own["step"])
+        if self.has_codes:
+            entries.remember_description(own)
+        return own
 
-    def param(self) -> lib.Param:
-        return lib.make_param(self.tensor, self.options, self.state)
+    def export(self, names: Iterable[str]) -> ParamState:
+        """The values of an attached state's arrays, or of those that follow from them."""
+        geometry = self.geometry
+        parts = {name: geometry.zeros(self._plain_dtype) for name in names}
+        self.export_state(_device.target_of(geometry.device), parts)
+        return {name: geometry.sharding.spread(parts[name], geometry.shape) for name in parts}
+
+    def _converted(self, own: ParamState) -> ParamState:
+        geometry = self.geometry
+        counts = {key: own[key] for key in own.keys() & HEADER[:2]}
+        if entries.coded_names(own) <= own.keys():  # values have been set in place of all codes
+            own = entries.without_codes(own) | counts
+        source, stored = _stored_layout(own, geometry, self.rule)
+        if source.geometry.order != geometry.order:
+            return self._converted(decoded(own, geometry, self.rule) | counts)
+        arrays = {
+            name: geometry.in_order(self._part(name, own[name], geometry.shape), self._plain_dtype)
+            for name in (ARRAYS[self.rule] & own.keys()) - source.buffers.keys()
+        }
+        state = self.fresh()
+        self.convert_state(_device.target_of(geometry.device), arrays, source)
+        if _MOMENTUM + CODES in stored and _MOMENTUM not in self.names:
+            state |= source.export([_MOMENTUM])
+        return state
+
+    def conform(self, state: ParamState) -> tuple[ParamState, list[str]]:
+        """An attached state, and the keys of what the library uses in it. It has the entries given
+        if they fit, or else fresh or converted ones. Nothing that is given is written to, but for
+        a description that was zeroed."""
+        geometry = self.geometry
+        state = upgraded(state, len(geometry.shape), geometry.name)
+        own, callers = entries.split(state, self.rule)
+        entries.restore_description(own)
+        if (
+            entries.is_description_zeroed(own)
+            and "scales" in own
+            and not local(own["scales"]).any()
+        ):
+            own |= entries.description(self._codec, geometry.order)  # it is zero in any coding
+        idle = {_MOMENTUM: own.pop(_MOMENTUM)} if _MOMENTUM in own.keys() - self.names else {}
+        if not own:
+            own = self.fresh()
+        else:
+            own = self._attach(own) if self.fits(own) else self._converted(own)
+        keys = [entries.key_beside(callers, key) for key in (*self.buffers, *self._header_keys)]
+        return entries.joined(own | idle, callers, geometry.name), keys
 
 
-def check_shape(
-    geometry: Geometry, key: str, value: object, shape: tuple[int, ...]
-) -> torch.Tensor:
-    """Returns this rank's part."""
-    value = geometry.with_shape(key, value, shape)
-    spread, like = as_dtensor(value), as_dtensor(geometry.param)
-    sharded = key != "history" and geometry.first_row is not None
-    if sharded and like is not None and (spread is None or spread.placements != like.placements):
-        raise ValueError(f"{geometry.name}: {key} is not sharded like the parameter")
-    check_memory(local(value), f"{geometry.name}: {key}")
-    return local(value)
-
-
-def _decoded(own: ParamState, geometry: Geometry, rule: str) -> Moments:
-    codec, order = read_description(own, geometry.param.dim(), geometry.name)
-    options = options_for(coded_names(own), rule, geometry.name)
-    options.state_bits, options.codec = 8, codec
-    # Only the weight's shape matters, and an f64 one would not be allowed codes.
-    stand_in = geometry.param.float() if geometry.param.dtype == torch.float64 else geometry.param
-    stored = Layout(dataclasses.replace(geometry, param=stand_in, order=order), options)
-    codes = {key: own[key] for key in own.keys() - {*ARRAY_NAMES, "residual", "history"}}
-    if not stored.fits(codes):
+def _stored_layout(own: ParamState, geometry: Geometry, rule: str) -> tuple[Layout, ParamState]:
+    """The layout that the entries have now, and those that it is attached to."""
+    options, coded = _native.Options(rule), entries.coded_names(own)
+    names = coded or ARRAYS[rule] & own.keys()
+    # An array that is of another variant, as in torch's centered RMSprop, is converted beside them.
+    choices = [names] if coded else [names - {other} for other in ("", *sorted(names))]
+    if not any(options.match_arrays(*each) for each in choices):
+        raise entries.mismatch(names, rule, geometry.name)
+    if "step" not in own and "exp_avg_sq" in names:
+        raise ValueError(f"{geometry.name}: the state lacks step, which corrects its bias")
+    changes: dict[str, object] = {"state_bits": 32}
+    if coded:
+        codec, order = entries.read_description(own, len(geometry.shape), geometry.name)
+        changes = {"state_bits": 8, "codec": codec}
+        dtype = torch.float32 if geometry.dtype == torch.float64 else geometry.dtype
+        geometry = dataclasses.replace(geometry, order=order, dtype=dtype)  # f64 may have no codes
+    if "residual" in own:
+        changes["rounding"] = "residual8" if own["residual"].dtype == torch.int8 else "residual16"
+    if "history" in own:
+        changes["percentile_clipping"] = 0
+    options.update(changes)
+    layout = Layout(geometry, options, rule)
+    unused = {*ARRAYS[rule], "residual"} - layout.buffers.keys()
+    # torch's SGD keeps no count. Its first step is the one that finds no momentum.
+    stored = {"step": 1} | {key: own[key] for key in own.keys() - unused}
+    if coded and not layout.fits(stored):
         raise ValueError(
             f"{geometry.name}: the state is not that of {rule}, "
             "or its codes or scales were cast to another dtype"
         )
-    stored.attach(codes)
-    stored.check()
-    return stored.decode()
+    return layout, layout._attach(stored)
 
 
-def moments_of(own: ParamState, geometry: Geometry, rule: str) -> Moments:
-    """The values that a state stands for. Those that were set beside codes replace them."""
-    shape = tuple(geometry.param.shape)
-    values = {
-        name: check_shape(geometry, name, own[name], shape) for name in ARRAY_NAMES & own.keys()
-    }
-    return values if coded_names(own) <= values.keys() else _decoded(own, geometry, rule) | values
-
-
-def state_from(layout: Layout, moments: Moments, step: int, nonfinite: int = 0) -> ParamState:
-    """An attached state that holds these values."""
-    state = layout.fresh(step, nonfinite)
-    layout.attach(state)
-    layout.encode(state, _renamed_for(layout.names, moments))
-    return state
-
-
-def _renamed_for(names: list[str], moments: Moments) -> Moments:
-    """Carries the second moment over when `amsgrad` or `centered` differs."""
-    moments = dict(moments)
-    if "max_exp_avg_sq" in names and "exp_avg_sq" in moments:
-        moments.setdefault("max_exp_avg_sq", moments["exp_avg_sq"])
-    if "variance" in names and "square_avg" in moments:
-        squares = moments["square_avg"]
-        dtype = torch.promote_types(squares.dtype, torch.float32)
-        mean_square = moments["grad_avg"].to(dtype).square() if "grad_avg" in moments else 0
-        moments["variance"] = (squares - mean_square).clamp_min(0)
-    if "square_avg" in names and "variance" in moments:
-        moments["square_avg"] = uncentered(moments)
-    return moments
-
-
-def uncentered(moments: Moments) -> torch.Tensor:
-    return moments["variance"] + moments["grad_avg"].square()
-
-
-def _converted(own: ParamState, layout: Layout, rule: str) -> ParamState:
-    geometry = layout.geometry
-    moments = moments_of(own, geometry, rule)
-    check_arrays(set(moments), rule, geometry.name)
-    if "step" not in own and "exp_avg_sq" in moments:
-        raise ValueError(f"{geometry.name}: the state lacks step, which corrects its bias")
-    # torch's SGD keeps no count. Its first step is the one that finds no momentum.
-    step, nonfinite, _ = read_header({"step": 1} | own, geometry.name)
-    state = state_from(layout, moments, step if moments else 0, nonfinite)
-    if _MOMENTUM in moments and _MOMENTUM not in layout.names:
-        state[_MOMENTUM] = geometry.spread(moments[_MOMENTUM], tuple(geometry.param.shape))
-    if "history" in own and "history" in state:
-        shape = tuple(state["history"].shape)
-        state["history"].copy_(check_shape(geometry, "history", own["history"], shape))
-    if "residual" in own and "residual" in state:
-        is_paired = own["residual"].dtype == torch.uint8
-        shape = (*geometry.param.shape, *((2,) if is_paired else ()))
-        parts = check_shape(geometry, "residual", own["residual"], shape), local(state["residual"])
-        old, new = (as_words(each) if each.dtype == torch.uint8 else each for each in parts)
-        new.copy_(old.int() * 256**new.itemsize // 256**old.itemsize)
-    return state
-
-
-def conformed(state: ParamState, layout: Layout, rule: str) -> ParamState:
-    """An attached state: the entries given if they fit, or else fresh or converted ones. It writes
-    to nothing that it is given, but for a description that was zeroed."""
-    name = layout.geometry.name
-    restore_description(state)
-    if is_description_zeroed(state) and "scales" in state and not local(state["scales"]).any():
-        state = state | description(layout.state.codec, layout.geometry.order)  # zero in any coding
-    own, kept = split(upgraded(state, layout.geometry.param.dim(), name), rule)
-    if _MOMENTUM in own and _MOMENTUM not in layout.names:  # as in torch, it waits for its return
-        kept[_MOMENTUM] = own.pop(_MOMENTUM)
-    own = own or layout.fresh()
-    if layout.fits(own):
-        layout.attach(own)
-    else:
-        own = _converted(own, layout, rule)
-    for key in own.keys() & kept.keys():
-        raise ValueError(
-            f"{name}: the state needs the key {key!r}, and that entry is not the optimizer's "
-            "or was cast to another dtype"
-        )
-    return own | kept
+def decoded(own: ParamState, geometry: Geometry, rule: str) -> ParamState:
+    """The entries with values in place of codes. Values that were set beside codes replace them."""
+    source, _attached = _stored_layout(own, geometry, rule)
+    source.check_state(_device.target_of(geometry.device))
+    return source.export(source.names) | entries.without_codes(own)

@@ -1,24 +1,30 @@
 """Loading and exporting state dicts. Loading builds all anew, so a failure changes nothing."""
 
+import copy
 from collections.abc import Iterator
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import torch
 
-from . import _bitsandbytes_format, _overlay, _placing, _step_state, _torch_format
-from ._entries import ParamState, coded_names, split
-from ._format_1 import upgraded
-from ._geometry import Geometry
-from ._options import IMPLEMENTATION_KEYS, STEP_KEYS, STORAGE_KEYS, Group, GroupOptions
-from ._state import Layout, conformed, moments_of, state_from
-from ._stepper import States, check_step_options, name_of
-from ._variants import check_arrays, refuse_another_rules
+from . import _bitsandbytes_format, _device, _overlay, _step_state
+from . import _entries as entries
+from ._entries import ParamState
+from ._geometry import Geometry, check_memory
+from ._keywords import ARRAYS, IMPLEMENTATION, STEP_KEYS, Group, options_of
+from ._options import GroupOptions, check_step_options
+from ._sharding import as_dtensor, local
+from ._state import Layout, decoded
+from ._stepper import indices_in, name_of
+
+if TYPE_CHECKING:
+    from ._optimizer import Optimizer
 
 StateDict = dict[str, Any]
 Target = Literal["torch", "bitsandbytes"]
 
-# bitsandbytes puts these in the groups of every rule.
-_ALWAYS_IN_BITSANDBYTES = ("alpha", "t_alpha", "t_beta3", "eps")
+_STORAGE_KEYS = ("optim_bits", "min_8bit_size", "percentile_clipping", "codec", "rounding")
+_ALWAYS_IN_BITSANDBYTES = {"alpha", "t_alpha", "t_beta3", "eps"}  # in the groups of every rule
+_COUPLED_IN_TORCH = ("rmsprop", "sgd", "adagrad")
 
 
 class Loaded(NamedTuple):
@@ -29,135 +35,153 @@ class Loaded(NamedTuple):
     step_state: list[int]
 
 
-class Receiver(NamedTuple):
-    """What loading needs to know of an optimizer."""
-
-    rule: str
-    groups: list[Group]
-    states: States
-    defaults: Group
-    fixes_width: bool
-
-
-def _merged_group(into: Receiver, current: Group, saved: Group, from_bitsandbytes: bool) -> Group:
-    """What was saved wins. Options that another optimizer does not have stay as they are."""
-    # Whether gradients get zeroed is the training loop's affair, and so is whether GradScaler
-    # unscales them, which `fused` decides.
-    ignored = {_step_state.KEY, "zero_grad", *IMPLEMENTATION_KEYS}
-    if into.fixes_width:
+def _merged_group(into: "Optimizer", current: Group, saved: Group, is_bitsandbytes: bool) -> Group:
+    """What was saved wins. An option that another package lacks stays as it is, and one that an
+    older optim8 lacked takes its default."""
+    rule, options = into._rule, options_of(into._rule)
+    # Whether GradScaler unscales, which `fused` decides, is the training loop's affair too.
+    ignored = {
+        _step_state.KEY,
+        *IMPLEMENTATION,
+        *(key for key in options if not options[key].is_saved),
+    }
+    if into._fixed_bits:
         ignored.add("optim_bits")
-    if from_bitsandbytes or "optim_bits" not in saved:
-        if from_bitsandbytes or _bitsandbytes_format.is_group(saved, into.rule):
-            saved = _bitsandbytes_format.import_group(saved, into.rule)
-            if from_bitsandbytes or "t_alpha" in saved:
-                ignored |= set(_ALWAYS_IN_BITSANDBYTES) - into.defaults.keys()
-        if into.rule == "adamw":  # torch's stays decoupled too
-            ignored.add("decoupled_weight_decay")
+    saved = _overlay.without_vacancies(saved)
     kept = {key: current.get(key, default) for key, default in into.defaults.items()}
+    if is_bitsandbytes or "optim_bits" not in saved:
+        if is_bitsandbytes or _bitsandbytes_format.is_group(saved, rule):
+            saved = _bitsandbytes_format.import_group(saved, rule)
+            if is_bitsandbytes or "t_alpha" in saved:
+                ignored |= _ALWAYS_IN_BITSANDBYTES - options.keys()
+        if rule == "adamw":  # torch's stays decoupled too
+            ignored.add("decoupled_weight_decay")
+    else:
+        kept |= {key: options[key].default for key in kept.keys() - ignored if key in options}
     return kept | {key: value for key, value in saved.items() if key not in ignored}
 
 
-def _loaded_state(
-    saved: ParamState, current: ParamState, layout: Layout, group: Group, rule: str
-) -> ParamState:
-    geometry = layout.geometry
-    if _bitsandbytes_format.is_state(saved):
-        moments, step = _bitsandbytes_format.import_state(saved, geometry, group, rule)
-        check_arrays(set(moments), rule, geometry.name)
-        state = state_from(layout, moments, step)
-    else:
-        refuse_another_rules({*saved, *coded_names(saved)}, rule, geometry.name)
-        own, callers = split(saved, rule)
-        device = geometry.weight.device
-        state = {key: _placing.copy_of_callers(callers[key], device) for key in callers}
-        if not own:
-            return state
-        own = _placing.placed(own, current, layout, rule)
-        state = conformed(own | state, layout, rule)
-    layout.check()
+def _copy_of_own(key: str, value: torch.Tensor, geometry: Geometry) -> torch.Tensor:
+    check_memory(local(value), f"{geometry.name}: {key}")
+    if key in entries.DESCRIPTION:
+        return local(value).to("cpu", copy=True)
+    if key in (*entries.HEADER, "history"):
+        return local(value).clone()
+    return geometry.sharding.spread(geometry.sharding.part_of(key, value).clone(), value.shape)
+
+
+def _copy_of_callers(value: object, device: torch.device) -> object:
+    """As in torch, tensors go to the parameter's device. They keep their dtype."""
+    if isinstance(value, torch.Tensor):
+        return value.clone() if as_dtensor(value) is not None else value.to(device, copy=True)
+    if isinstance(value, dict):
+        copied = copy.copy(value)
+        copied.update({key: _copy_of_callers(each, device) for key, each in value.items()})
+        return copied
+    if isinstance(value, list | tuple) and type(value) in (list, tuple):
+        return type(value)(_copy_of_callers(each, device) for each in value)
+    return value
+
+
+def _loaded_state(saved: ParamState, current: ParamState, layout: Layout) -> ParamState:
+    """A copy, sharded like the parameter. A loader that filled the optimizer's own tensors hands
+    them back, and they need none."""
+    geometry, rule = layout.geometry, layout.rule
+    entries.refuse_another_rules(saved, rule, geometry.name)
+    own, callers = entries.split(saved, rule)
+    callers = {key: _copy_of_callers(value, geometry.device) for key, value in callers.items()}
+    if not own:
+        return callers
+    has_whole_codes = "scales" in own and as_dtensor(own["scales"]) is None
+    if has_whole_codes and geometry.sharding.mesh is not None and not layout.fits(own):
+        own = decoded(own, geometry.unsharded(), rule)  # their blocks may cross the cuts
+    live = set(map(id, current.values()))
+    for key, value in own.items():
+        if isinstance(value, torch.Tensor) and id(value) not in live:
+            own[key] = _copy_of_own(key, value, geometry)
+    state, _ = layout.conform(entries.joined(own, callers, geometry.name))
+    layout.check_state(_device.target_of(geometry.device))
     return state
 
 
-def _each_param(
-    groups: list[Group], packed: list[Group]
-) -> Iterator[tuple[int, Any, torch.Tensor, str]]:
-    """The group's index, the key in the state dict, the parameter and its name."""
-    for group_index, (group, packed_group) in enumerate(zip(groups, packed, strict=True)):
-        for index, (key, param) in enumerate(
-            zip(packed_group["params"], group["params"], strict=True)
-        ):
-            yield group_index, key, param, name_of(groups, group_index, index)
+def _each_param(groups: list[Group], packed: list[Group]) -> Iterator[tuple[int, Any, Any, str]]:
+    """The group's number, the key in the state dict, the parameter and its name."""
+    for number, i in indices_in(groups):
+        key, param = packed[number]["params"][i], groups[number]["params"][i]
+        yield number, key, param, name_of(groups, (number, i))
 
 
-def load(saved: StateDict, into: Receiver) -> Loaded:
-    rule, groups = into.rule, into.groups
+@torch.no_grad()
+def load(into: "Optimizer", saved: StateDict) -> Loaded:
+    rule, groups = into._rule, into.param_groups
     if missing := {"state", "param_groups"} - saved.keys():
         raise ValueError(f"this is no optimizer's state dict: it lacks {sorted(missing)}")
-    sizes, saved_sizes = (
-        [len(each["params"]) for each in side] for side in (groups, saved["param_groups"])
-    )
+    packed = saved["param_groups"]
+    sizes, saved_sizes = ([len(each["params"]) for each in side] for side in (groups, packed))
     if sizes != saved_sizes:
         raise ValueError(
             f"the state dict has groups of {saved_sizes} parameters, and the optimizer of {sizes}"
         )
-    keys = {key for group in saved["param_groups"] for key in group["params"]}
-    of_params = {key: state for key, state in saved["state"].items() if key in keys}
-    from_bitsandbytes = any(map(_bitsandbytes_format.is_state, filter(None, of_params.values())))
+    keys = {key for group in packed for key in group["params"]}
+    of_params = {key: state for key, state in saved["state"].items() if key in keys and state}
+    is_bitsandbytes = any(map(_bitsandbytes_format.is_state, of_params.values()))
     merged = [
-        _merged_group(into, current, each, from_bitsandbytes)
-        for current, each in zip(groups, saved["param_groups"], strict=True)
+        _merged_group(into, *each, is_bitsandbytes) for each in zip(groups, packed, strict=True)
     ]
     merged[0][_step_state.KEY] = None
-    step_state, census = _step_state.unpacked(saved["param_groups"][0].get(_step_state.KEY))
+    step_state, census = _step_state.unpacked(packed[0].get(_step_state.KEY))
     options = [GroupOptions(rule, group) for group in merged]
-    for each, group in zip(options, merged, strict=True):
-        each.validate(group["lr"])
     check_step_options(options)
 
     states = {key: state for key, state in saved["state"].items() if key not in keys}
     arrived = {}
-    for group_index, key, param, name in _each_param(groups, merged):
-        if of_params.get(key) and param.numel():
-            layout = Layout(Geometry.of(param, name), options[group_index].options)
-            current = into.states.get(param, {})
-            state = upgraded(_overlay.without_vacancies(of_params[key]), param.dim(), name)
-            arrived[key] = _overlay.without_leftovers(state, current, layout, rule)
-            states[param] = _loaded_state(arrived[key], current, layout, merged[group_index], rule)
-    if census and into.states:  # such loaders give the optimizer state first
+    for number, key, param, name in _each_param(groups, merged):
+        if key in of_params and param.numel():
+            layout = Layout(Geometry.of(param, name), options[number], rule)
+            current = into.state.get(param, {})
+            state = arrived[key] = _overlay.saved_part(of_params[key], current, layout)
+            if _bitsandbytes_format.is_state(state):
+                state = _bitsandbytes_format.import_state(state, param, layout, merged[number])
+            states[param] = _loaded_state(state, current, layout)
+    if census and into.state:  # such loaders give the optimizer state first
         census.check_arrival(_step_state.Census.of(arrived.values()))
     return Loaded(merged, states, step_state)
 
 
-def export(
-    packed: list[Group], groups: list[Group], states: States, rule: str, target: Target
-) -> StateDict:
+def _group_for_torch(group: Group, rule: str) -> Group:
+    if rule in _COUPLED_IN_TORCH and group["decoupled_weight_decay"] and group["weight_decay"]:
+        raise ValueError(f"torch.optim has no decoupled_weight_decay for {rule}")
+    return group
+
+
+def _state_for_torch(layout: Layout, own: ParamState) -> ParamState:
+    idle = (ARRAYS[layout.rule] & own.keys()) - {*layout.names}
+    state = layout.export("square_avg" if name == "variance" else name for name in layout.names)
+    step = int(own["step"])
+    dtype = torch.float32 if step < 2**24 else torch.float64
+    state["step"] = torch.tensor(step, dtype=dtype, device="cpu")
+    return state | {name: own[name].clone() for name in idle}
+
+
+@torch.no_grad()
+def export(optimizer: "Optimizer", packed: list[Group], target: Target) -> StateDict:
     if target not in ("torch", "bitsandbytes"):
         raise ValueError(f"target={target!r} is not 'torch' or 'bitsandbytes'")
-    ours = (*STORAGE_KEYS, *STEP_KEYS, _step_state.KEY)
-    export_group = (_torch_format if target == "torch" else _bitsandbytes_format).export_group
-    exported_groups = [
-        export_group({key: group[key] for key in group if key not in ours}, rule)
-        for group in packed
-    ]
+    rule, groups, states = optimizer._rule, optimizer.param_groups, optimizer.state
+    ours = (*_STORAGE_KEYS, *STEP_KEYS, _step_state.KEY)
+    export_group = _group_for_torch if target == "torch" else _bitsandbytes_format.export_group
+    shared = ({key: group[key] for key in group if key not in ours} for group in packed)
+    exported_groups = [export_group(group, rule) for group in shared]
 
     # torch's Adagrad makes its state up front, and expects to find it.
     needs_fresh = (rule, target) == ("adagrad", "torch")
     exported = {key: states[key] for key in states if not isinstance(key, torch.Tensor)}
-    for group_index, key, param, name in _each_param(groups, packed):
-        group, state = groups[group_index], states.get(param, {})
-        if not (needs_fresh or state):
-            continue
-        geometry = Geometry.of(param, name)
-        layout = Layout(geometry, GroupOptions(rule, group).options)
-        own, callers = split(conformed(state, layout, rule), rule)
-        moments, step = moments_of(own, geometry, rule), int(own["step"])
-        if not (needs_fresh or step):
-            continue
-        if target == "torch":
-            exported[key] = _torch_format.export_state(moments, step, geometry, group)
-        else:
-            exported[key] = _bitsandbytes_format.export_state(
-                moments, step, geometry, rule, layout.has_codes
-            )
-        exported[key] |= callers
+    for number, key, param, name in _each_param(groups, packed):
+        if needs_fresh or states.get(param):
+            layout = Layout(Geometry.of(param, name), GroupOptions(rule, groups[number]), rule)
+            own, callers = entries.split(layout.conform(states.get(param, {}))[0], rule)
+            if target == "torch" and (needs_fresh or own["step"]):
+                exported[key] = _state_for_torch(layout, own) | callers
+            elif step := int(own["step"]):
+                exported[key] = _bitsandbytes_format.export_state(layout, step) | callers
     return {"state": exported, "param_groups": exported_groups}

@@ -5,17 +5,18 @@ follow. Distributed loaders pass over entries that the optimizer has no place fo
 shows that. It is all one key, since they also insist on finding each key of a group in the file.
 """
 
-import ctypes
 import operator
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from . import _library as lib
+import torch
+
+from . import _native
 from ._entries import FORMAT, ParamState, coded_names, has_codes
 from ._overlay import VACANT
 
 KEY = "step_state"
-WORDS = ctypes.sizeof(lib.StepState) // 8
+WORDS = _native.STEP_STATE_BYTES // 8
 FRESH = [0] * WORDS
 
 
@@ -69,18 +70,15 @@ def with_vacancies(words: list[int]) -> list[object]:
 def unpacked(saved: Any) -> tuple[list[int], Census | None]:  # noqa: ANN401 - it is from a file
     """None is what a live group has."""
     try:
-        numbers = (
-            FRESH
-            if saved is None
-            else [operator.index(each) for each in saved if each is not VACANT]
-        )
+        given = FRESH if saved is None else saved
+        numbers = [operator.index(each) for each in given if each is not VACANT]
     except TypeError:
         raise ValueError(f"{KEY} is {saved!r}, and should be a list of integers") from None
     words, rest = numbers[:WORDS], numbers[WORDS:]
     if rest and rest[0] != FORMAT:
         raise ValueError(f"{KEY} has format {rest[0]}, and this optim8 reads formats 1 to {FORMAT}")
-    in_c = (ctypes.c_int64 * WORDS)(*words)
-    if list(in_c) != words or len(rest) not in (0, 1 + len(Census._fields)):
+    is_whole = len(words) == WORDS and len(rest) in (0, 1 + len(Census._fields))
+    if not (is_whole and all(-(2**63) <= each < 2**63 for each in words)):
         raise ValueError(f"{KEY} is {saved!r}, which has the wrong length or a number out of range")
-    lib.check(lib.c.o8_step_state_check(lib.StepState.from_buffer(in_c)))
+    _native.check_step_state(torch.tensor(words, device="cpu"))
     return words, Census(*rest[1:]) if rest else None

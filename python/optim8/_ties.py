@@ -6,10 +6,7 @@ from contextlib import suppress
 
 import torch
 
-from ._binding import check_grad
 from ._geometry import Geometry, extent_of, is_wrapper
-
-Tie = list[int]  # positions among all parameters
 
 
 def _identity(param: torch.Tensor) -> object:
@@ -21,12 +18,10 @@ def _identity(param: torch.Tensor) -> object:
     return param.data_ptr(), param.device, param.dtype, extent
 
 
-def ties_in(params: list[torch.Tensor]) -> list[Tie]:
+def ties_in(params: list[torch.Tensor]) -> list[list[int]]:
+    """The positions of each tie's members."""
     with suppress(RuntimeError):  # a sparse tensor has no address
-        addresses = list(filter(None, map(torch.Tensor.data_ptr, params)))
-        if len(set(addresses)) == len(addresses) and (
-            len(addresses) == len(params) or len(set(map(id, params))) == len(params)
-        ):
+        if len({each.data_ptr() or id(each) for each in params}) == len(params):
             return []
     positions = defaultdict(list)
     for position, param in enumerate(params):
@@ -34,22 +29,15 @@ def ties_in(params: list[torch.Tensor]) -> list[Tie]:
     return [tie for tie in positions.values() if len(tie) > 1]
 
 
-def _as_seen_by(first: Geometry, geometry: Geometry, grad: torch.Tensor) -> torch.Tensor:
-    """The gradient of another view of the first one's memory, as the first one's."""
-    check_grad(geometry, grad)
-    weight = first.weight
-    if (geometry.weight.shape, geometry.weight.stride()) == (weight.shape, weight.stride()):
-        return grad
-    in_memory_order = grad.permute(geometry.order).contiguous()
-    return in_memory_order.as_strided(weight.shape, weight.stride())
-
-
-def joint_grad(members: list[Geometry], grads: list[torch.Tensor | None]) -> torch.Tensor | None:
-    """A gradient that several of them share counts once."""
-    parts = [
-        _as_seen_by(members[0], geometry, grad)
-        for geometry, grad in zip(members, grads, strict=True)
-        if grad is not None
-    ]
-    distinct = list({(_identity(part), part.stride()): part for part in parts}.values())
+def joint_grad(members: list[tuple[str, torch.Tensor, torch.Tensor | None]]) -> torch.Tensor | None:
+    """From each one's name, weight and gradient. A gradient that several share counts once."""
+    first, parts = members[0][1], {}
+    for name, param, grad in members:
+        if grad is not None:
+            (geometry := Geometry.of(param, name)).check_grad(grad)
+            if (param.shape, param.stride()) != (first.shape, first.stride()):
+                in_memory_order = grad.permute(geometry.order).contiguous()
+                grad = in_memory_order.as_strided(first.shape, first.stride())
+            parts[_identity(grad), grad.stride()] = grad
+    distinct = list(parts.values())
     return sum(distinct[1:], distinct[0]) if distinct else None

@@ -45,12 +45,12 @@ install_wheel() {
     "${pip[@]}" wheel --no-deps --wheel-dir wheels "$root" \
         --config-settings=cmake.define.CMAKE_DISABLE_FIND_PACKAGE_PkgConfig=ON
     local wheel needed
-    wheel=wheels/optim8-$version-py3-none-linux_$(uname -m).whl
+    wheel=wheels/optim8-$version-cp310-abi3-linux_$(uname -m).whl
     [[ $(echo wheels/*) == "$wheel" ]] || die "expected $wheel, and got: $(echo wheels/*)"
     "$python" -m zipfile --extract "$wheel" unpacked
-    [[ $(find unpacked -type f ! -name '*.py' ! -name py.typed ! -path '*.dist-info/*') == \
-        unpacked/optim8/liboptim8.so ]] || die "the wheel should hold one library and Python files"
-    needed=$(readelf -d unpacked/optim8/liboptim8.so | grep NEEDED)
+    [[ $(find unpacked -type f ! -regex '.*\.pyi?' ! -name py.typed ! -path '*.dist-info/*') == \
+        unpacked/optim8/_native.abi3.so ]] || die "the wheel should hold one library and Python files"
+    needed=$(readelf -d unpacked/optim8/_native.abi3.so | grep NEEDED)
     if grep -vE '\[(ld-linux.*|lib(c|m|dl|rt|pthread|gomp|omp))\.so' <<<"$needed"; then
         die "the wheel's library needs more than the C library and OpenMP"
     fi

@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from optim8 import _library as lib
+from optim8._keywords import ARRAYS
 from training.text import project_text, split
 from training.workloads import relu_network
 from update_error import measure
@@ -48,7 +48,7 @@ def test_the_figures_of_a_case_worked_by_hand():
 def test_every_rule_of_the_library_is_measured():
     params = [torch.zeros(1)]
     measured = {make_optimizer(EXACT, rule, params, 1, 0)._rule for rule in RULES.values()}
-    assert measured == set(lib.RULES)
+    assert measured == set(ARRAYS)
 
 
 @pytest.mark.parametrize("name", RULES)

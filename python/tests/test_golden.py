@@ -18,7 +18,8 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, set_optimi
 
 from optim8._entries import FORMAT, as_words, read_description
 from optim8._geometry import Geometry
-from optim8._state import moments_of
+from optim8._keywords import ARRAYS
+from optim8._state import decoded as without_codes
 
 FOLDER = Path(__file__).parent / "golden"
 
@@ -65,7 +66,8 @@ def step(optimizer, phase, size):
 
 
 def decoded(optimizer, param):
-    return moments_of(optimizer.state[param], Geometry.of(param, ""), optimizer._rule)
+    state = without_codes(optimizer.state[param], Geometry.of(param, ""), optimizer._rule)
+    return {name: state[name] for name in ARRAYS[optimizer._rule] & state.keys()}
 
 
 def summary(tensor):

@@ -1,6 +1,5 @@
 """Inputs that break other 8-bit optimizers. The expected values are AdamW's in float64."""
 
-import ctypes
 import subprocess
 import sys
 
@@ -9,7 +8,7 @@ import torch
 from support import constant_param, moments, same_bits, step_with
 
 import optim8
-from optim8 import _library as lib
+from optim8 import _device, _native
 
 pytestmark = pytest.mark.usefixtures("device")
 
@@ -141,13 +140,11 @@ def test_all_codes_of_the_dynamic_map(signed):
         expected += values + [-value for value in values if signed]
 
     codes, absmax = torch.arange(256, dtype=torch.uint8), torch.ones(1)
-    decoded, (where, stream) = torch.empty(256), lib.device_and_stream(codes.device)
-    size, codec = ctypes.sizeof(lib.Quantized), lib.CODECS.index("dynamic")
-    quantized = lib.Quantized(size, codec, signed, 256, codes.data_ptr(), absmax.data_ptr())
-    lib.check(lib.c.o8_dequantize(where, quantized, decoded.data_ptr(), 0, stream))
+    decoded, on = torch.empty(256), _device.target_of(codes.device)
+    _native.recode_dynamic(on, decoded, codes, absmax, signed, False)
     torch.testing.assert_close(decoded, torch.tensor(sorted(expected)), rtol=1e-6, atol=0)
     codes.zero_()
-    lib.check(lib.c.o8_quantize(where, decoded.data_ptr(), 0, quantized, None, stream))
+    _native.recode_dynamic(on, decoded, codes, absmax, signed, True)
     assert codes.tolist() == list(range(256))
 
 

@@ -261,3 +261,38 @@ def test_a_shrunk_storage_is_refused(what, freed_first, after_a_step):
     finally:
         storage.resize_(size)
     assert same_bits([other], [before])
+
+
+@pytest.mark.parametrize("zero", [0, torch.tensor(0), torch.tensor(0.0)])
+def test_the_step_count_may_be_reset_in_a_state_dict(zero):
+    (param,) = train(optimizer := optim8.AdamW8bit([constant_param()]), 3)
+    saved, before = optimizer.state_dict(), moments(optimizer)["exp_avg"]
+    saved["state"][0]["step"] = zero
+    optimizer.load_state_dict(saved)
+    assert optimizer.state[param]["step"] == 0
+    optimizer.state[param]["step"].fill_(1)  # a state without steps is not exported
+    assert same_bits([moments(optimizer)["exp_avg"]], [before])
+
+
+@pytest.mark.parametrize("source", ["fresh", "32-bit", "torch"])
+@pytest.mark.parametrize("key", ["scales", "order", "format", "codec", "nonfinite"])
+def test_the_callers_entry_may_have_a_name_of_8_bit_state(key, source):
+    def run(entries):
+        kind = torch.optim.AdamW if source == "torch" else optim8.AdamW
+        (param,) = train(donor := kind([constant_param()]), 0 if source == "fresh" else 2)
+        donor.state[param].update(entries)
+        optimizer = optim8.AdamW8bit([param])
+        for turn in range(2):
+            optimizer.load_state_dict(through_file((optimizer if turn else donor).state_dict()))
+            train(optimizer, 2)
+        assert "exp_avg_codes" in optimizer.state[param]
+        exported = moments(optimizer)
+        optimizer.param_groups[0]["optim_bits"] = 32
+        train(optimizer, 1)
+        for state in (exported, optimizer.state[param]):
+            assert state.keys() == {"step", "exp_avg", "exp_avg_sq", *entries}
+            assert_same({each: state[each] for each in entries}, entries)
+        return [param]
+
+    for value in (torch.tensor(1), "mine"):
+        assert same_bits(run({key: value}), run({}))

@@ -61,7 +61,7 @@ build_for_the_gpu() {
     configure gpu-check -DO8_CUDA=$cuda -DCMAKE_CUDA_ARCHITECTURES="${architectures:-90}" \
         -DO8_BUILD_TESTS=ON -DO8_BUILD_BENCH=ON -DO8_BUILD_EXAMPLES=ON -DCMAKE_PREFIX_PATH="$prefix"
     say "Building in ${folder#"$root"/}"
-    quietly cmake --build "$folder" --target all optim8_python
+    quietly cmake --build "$folder" --target all
 }
 
 sees_the_gpu() { "$1" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())' 2>/dev/null; }
@@ -69,12 +69,14 @@ sees_the_gpu() { "$1" -c 'import sys, torch; sys.exit(not torch.cuda.is_availabl
 # Sets up scripts/bench and its like, or skips the check. The machine's own PyTorch comes before the
 # pinned one, which needs a network.
 need_pytorch() {
-    export O8_LIBRARY=$folder/python/liboptim8.so
+    export O8_LIBRARY=$folder/python/_native.abi3.so
     if [[ -z ${O8_PYTHON:-} ]] && sees_the_gpu python3; then
         export O8_PYTHON=python3
     else
         sees_the_gpu "$(pytorch_interpreter)" || skip "no PyTorch sees the GPU: set O8_PYTHON"
     fi
+    quietly cmake --build "$folder" --target optim8_python ||
+        die "could not build the Python package, which needs Python.h (python3-dev)"
 }
 
 use_packed_peers() {

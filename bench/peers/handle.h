@@ -1,0 +1,16 @@
+/* The handle through plain arguments, so that native.py need not know the library's structs. */
+#ifndef O8_BENCH_PEERS_HANDLE_H
+#define O8_BENCH_PEERS_HANDLE_H
+
+#include <optim8/optim8.h>
+
+/* `device` is whether it is CUDA, then o8_device's index, threads and isa. */
+o8_status handle_kernels(const int device[4], const char **name);
+o8_status handle_create(o8_optimizer **handle, const int device[4], const char *rule_name);
+
+/* An option or a setting. A choice goes by its number. */
+o8_status handle_set(o8_optimizer *handle, const char *name, double value);
+o8_status handle_add(o8_optimizer *handle, void *weight, void *grad, const char *dtype,
+                     const char *grad_dtype, int64_t rows, int64_t row_length);
+
+#endif

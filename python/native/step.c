@@ -1,0 +1,98 @@
+/* A step, and the state that belongs to no tensor. */
+#include "python/native/native.h"
+
+/* The caller frees the array. The workspace receives its sizes. */
+static o8_param *params_of(PyObject *list, o8_workspace *workspace) {
+    Py_ssize_t count = PyList_Size(list), read = 0;
+    if (count < 1) return (o8_param *)PyErr_Format(PyExc_ValueError, "a step needs parameters");
+    o8_param *params = PyMem_Calloc(count, sizeof *params);
+    if (!params) return (o8_param *)PyErr_NoMemory();
+    while (read < count && o8py_parse_param(PyList_GetItem(list, read), &params[read])) read++;
+    if (read == count) Py_XDECREF(o8py_result(o8_workspace_describe(workspace, params, count)));
+    if (!PyErr_Occurred()) return params;
+    PyMem_Free(params);
+    return NULL;
+}
+
+static PyObject *scratch_bytes(PyObject *Py_UNUSED(module), PyObject *list) {
+    o8_workspace workspace = {0};
+    o8_param *params = params_of(list, &workspace);
+    PyObject *bytes = params ? PyLong_FromSize_t(workspace.device.bytes) : NULL;
+    PyMem_Free(params);
+    return bytes;
+}
+
+/* An exception stays set until the step has returned. */
+static int all_reduce(void *callable, double *sums, size_t count, void *Py_UNUSED(stream)) {
+    PyGILState_STATE gil = PyGILState_Ensure();
+    PyObject *result = PyObject_CallFunction(callable, "Nn", PyLong_FromVoidPtr(sums), count);
+    int has_failed = !result;
+    Py_XDECREF(result);
+    PyGILState_Release(gil);
+    return has_failed;
+}
+
+static PyObject *step(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *list, *reducer;
+    o8py_target on;
+    DLTensor scratch;
+    void *step_state, *grad_scale, *skip;
+    o8_workspace workspace = {0};
+    if (!PyArg_ParseTuple(args, "O&OO&O&O&O&O", o8py_parse_target, &on, &list, o8py_address,
+                          &step_state, o8py_view, &scratch, o8py_address, &grad_scale, o8py_address,
+                          &skip, &reducer))
+        return NULL;
+    o8_param *params = params_of(list, &workspace);
+    if (!params) return NULL;
+    size_t count = PyList_Size(list);
+    o8_config config = ((o8py_param *)PyList_GetItem(list, 0))->options->config;
+    config.device = on.device;
+    config.grad_scale_pointer = grad_scale;
+    config.skip_pointer = skip;
+    config.all_reduce = reducer == Py_None ? NULL : all_reduce;
+    config.all_reduce_context = reducer == Py_None ? NULL : reducer;
+    workspace.device = (o8_buffer){scratch.data, scratch.shape[0]};
+    o8_status status = O8_OUT_OF_MEMORY;
+    if ((workspace.host.data = malloc(workspace.host.bytes)))
+        O8PY_WITHOUT_GIL(status =
+                             o8_step(&config, params, count, step_state, &workspace, on.stream));
+    else
+        PyErr_NoMemory();
+    free(workspace.host.data);
+    PyMem_Free(params);
+    return o8py_result(status);
+}
+
+static PyObject *step_state_offsets(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
+#define OFFSET(field) #field, offsetof(o8_step_state, field)
+    return Py_BuildValue("{snsnsnsn}", OFFSET(grad_norm), OFFSET(skipped_steps), OFFSET(nonfinite),
+                         OFFSET(loss_scale));
+}
+
+static PyObject *check_step_state(PyObject *Py_UNUSED(module), PyObject *tensor) {
+    void *step_state;
+    return o8py_address(tensor, &step_state) ? o8py_result(o8_step_state_check(step_state)) : NULL;
+}
+
+static PyObject *new_alarm(PyObject *Py_UNUSED(module), PyObject *tensor) {
+    DLTensor seen;
+    if (!o8py_view(tensor, &seen)) return NULL;
+    o8_alarm alarm = {.seen = *(o8_step_state *)seen.data};
+    return PyByteArray_FromStringAndSize((char *)&alarm, sizeof alarm);
+}
+
+static PyObject *update_alarm(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *alarm;
+    void *now;
+    long long steps;
+    if (!PyArg_ParseTuple(args, "YO&L", &alarm, o8py_address, &now, &steps)) return NULL;
+    return Py_BuildValue("z", o8_alarm_update((void *)PyByteArray_AsString(alarm), now, steps));
+}
+
+PyMethodDef o8py_step_functions[] = {{"scratch_bytes", scratch_bytes, METH_O, NULL},
+                                     {"step", step, METH_VARARGS, NULL},
+                                     {"step_state_offsets", step_state_offsets, METH_NOARGS, NULL},
+                                     {"check_step_state", check_step_state, METH_O, NULL},
+                                     {"new_alarm", new_alarm, METH_O, NULL},
+                                     {"update_alarm", update_alarm, METH_VARARGS, NULL},
+                                     {0}};

@@ -1,0 +1,218 @@
+/* The library works on addresses, and users change tensors between steps. So each step looks at
+ * every weight, gradient and state tensor, which in Python would cost more than a GPU's step. */
+#include "python/native/native.h"
+
+static struct {
+    PyObject *grad, *main_grad, *local_tensor, *placements, *storage, *storage_offset, *get;
+} names;
+
+bool o8py_intern_names(void) {
+    return (names.grad = PyUnicode_InternFromString("grad")) &&
+           (names.main_grad = PyUnicode_InternFromString("main_grad")) &&
+           (names.local_tensor = PyUnicode_InternFromString("_local_tensor")) &&
+           (names.placements = PyUnicode_InternFromString("placements")) &&
+           (names.storage = PyUnicode_InternFromString("untyped_storage")) &&
+           (names.storage_offset = PyUnicode_InternFromString("storage_offset")) &&
+           (names.get = PyUnicode_InternFromString("get"));
+}
+
+/* One-to-one in each argument, so a change of one word always shows. */
+static uint64_t mix(uint64_t digest, uint64_t word) {
+    digest = (digest ^ word) * 0x9E3779B97F4A7C15U;
+    return digest ^ digest >> 32;
+}
+
+/* A digest of the device, dtype, alignment, shape and strides. */
+static uint64_t layout_of(const DLTensor *view) {
+    uint64_t digest =
+        mix(view->ndim, (uint64_t)view->device.device_id << 8 | view->device.device_type);
+    uint64_t misalignment = (uintptr_t)view->data & (view->dtype.bits / 8 - 1);
+    digest = mix(digest, misalignment << 16 | view->dtype.code << 8 | view->dtype.bits);
+    for (int dim = 0; dim < view->ndim; dim++)
+        digest = mix(mix(digest, view->shape[dim]), view->strides[dim]);
+    return digest;
+}
+
+/* A storage can be freed or shrunk under its tensors. */
+static bool has_memory(PyObject *tensor, const DLTensor *view) {
+    int64_t extent = 1;
+    for (int dim = 0; dim < view->ndim; dim++) {
+        if (!view->shape[dim]) return true;
+        extent += (view->shape[dim] - 1) * view->strides[dim];
+    }
+    PyObject *number = PyObject_CallMethodObjArgs(tensor, names.storage_offset, NULL);
+    PyObject *storage = number ? PyObject_CallMethodObjArgs(tensor, names.storage, NULL) : NULL;
+    int64_t offset = storage ? PyLong_AsLongLong(number) : -1, itemsize = view->dtype.bits / 8;
+    bool has = offset >= 0 && (intptr_t)view->data != offset * itemsize && /* not a bare offset */
+               (offset + extent) * itemsize <= PyObject_Size(storage);
+    Py_XDECREF(number);
+    Py_XDECREF(storage);
+    return has;
+}
+
+/* Much quicker than has_memory(). */
+static bool has_same_storage(const o8py_watch *watch) {
+    PyObject *storage = PyObject_CallNoArgs(watch->storage);
+    bool is_same = storage && storage != Py_None && PyObject_Size(storage) == watch->storage_bytes;
+    Py_XDECREF(storage);
+    return is_same;
+}
+
+/* With `follower` the tensor may move, and that receives its address. */
+static bool holds(const o8py_watch *watch, PyObject *tensor, void **follower) {
+    if (!tensor) return false;
+    PyObject *part =
+        watch->is_dtensor ? PyObject_GetAttr(tensor, names.local_tensor) : Py_NewRef(tensor);
+    DLTensor view;
+    bool is_same = part && o8py_view(part, &view) && layout_of(&view) == watch->layout;
+    if (is_same && !watch->is_wrapper) {
+        bool is_checked = !follower && watch->storage == watch[-1].storage; /* as in the header */
+        if (view.data != watch->address || !(is_checked || has_same_storage(watch)))
+            is_same = follower && !PyErr_Occurred() && has_memory(part, &view);
+        if (follower) *follower = view.data;
+    }
+    Py_XDECREF(part);
+    return is_same;
+}
+
+static bool has_same_placements(const o8py_param *self, PyObject *grad) {
+    if (!self->watches[O8PY_GRAD].is_dtensor) return true;
+    PyObject *placements = PyObject_GetAttr(grad, names.placements);
+    bool is_same =
+        placements && PyObject_RichCompareBool(placements, self->grad_placements, Py_EQ) == 1;
+    Py_XDECREF(placements);
+    return is_same;
+}
+
+static bool follow(o8py_param *self, PyObject *weight, PyObject *grad, PyObject *states) {
+    if (self->state_version != self->options->state_version ||
+        !holds(&self->watches[O8PY_WEIGHT], weight, &self->tensor.weight) ||
+        !holds(&self->watches[O8PY_GRAD], grad, &self->tensor.grad) ||
+        !has_same_placements(self, grad))
+        return false;
+    PyObject *state = PyObject_CallMethodObjArgs(states, names.get, weight, NULL);
+    bool is_same = state && PyObject_Size(state) == self->entry_count;
+    for (Py_ssize_t i = O8PY_STATE; is_same && i < self->watch_count; i++) {
+        PyObject *entry = PyObject_GetItem(state, self->watches[i].key);
+        is_same = holds(&self->watches[i], entry, NULL);
+        Py_XDECREF(entry);
+    }
+    Py_XDECREF(state);
+    return is_same;
+}
+
+/* After a backward pass no tensor is in the cache, and the time goes into waiting for memory. gcc
+ * drops a call of a function that only prefetches, unless it has inlined it. */
+__attribute__((always_inline)) static inline void prefetch_tensors(const o8py_param *self) {
+    for (const o8py_watch *each = self->watches; each < self->watches + self->watch_count; each++) {
+        __builtin_prefetch(each->object);
+        __builtin_prefetch(each->storage);
+        for (int line = -1; line < 3; line++) __builtin_prefetch(each->shape + 64 * line);
+    }
+}
+
+static o8py_param *bound_at(PyObject *bindings, Py_ssize_t index) {
+    PyObject *item = index < PyList_Size(bindings) ? PyList_GetItem(bindings, index) : Py_None;
+    o8py_param *self = (o8py_param *)item;
+    return PyObject_TypeCheck(item, o8py_param_type) && self->watch_count ? self : NULL;
+}
+
+static PyObject *refresh(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *bindings, *weights, *grads, *states;
+    if (!PyArg_ParseTuple(args, "O!OOO", &PyList_Type, &bindings, &weights, &grads, &states))
+        return NULL;
+    PyObject *ready = PyList_New(0), *stale = PyList_New(0);
+    bool has_moved = false;
+    o8py_param *next = bound_at(bindings, 0);
+    for (Py_ssize_t i = 0; !PyErr_Occurred() && i < PyList_Size(bindings); i++) {
+        o8py_param *self = next;
+        if ((next = bound_at(bindings, i + 1))) prefetch_tensors(next);
+        PyObject *weight = PyList_GetItem(weights, i), *grad = PyList_GetItem(grads, i);
+        if (!weight || !grad || grad == Py_None) continue;
+        if (self && follow(self, weight, grad, states)) {
+            has_moved |= !self->watches->is_wrapper && self->tensor.weight != self->latest_weight;
+            self->latest_weight = self->tensor.weight;
+            PyList_Append(ready, (PyObject *)self);
+        } else if (!PyErr_Occurred() || PyErr_ExceptionMatches(PyExc_Exception)) {
+            PyErr_Clear(); /* binding anew will say what is wrong */
+            PyObject *index = PyLong_FromSsize_t(i);
+            if (index) PyList_Append(stale, index);
+            Py_XDECREF(index);
+        }
+    }
+    PyObject *result =
+        PyErr_Occurred() ? NULL : PyTuple_Pack(3, ready, stale, has_moved ? Py_True : Py_False);
+    Py_XDECREF(ready);
+    Py_XDECREF(stale);
+    return result;
+}
+
+static o8_dtype dtype_of(const DLTensor *view) {
+    if (view->dtype.code == kDLBfloat) return O8_BF16;
+    return view->dtype.bits == 16 ? O8_F16 : view->dtype.bits == 32 ? O8_F32 : O8_F64;
+}
+
+static bool record(o8py_param *self, int index, PyObject *item) {
+    PyObject *key, *tensor, *part;
+    int is_wrapper;
+    DLTensor view;
+    if (!PyArg_ParseTuple(item, "OOOp", &key, &tensor, &part, &is_wrapper) ||
+        !o8py_view(part, &view))
+        return false;
+    if (index == O8PY_WEIGHT) self->latest_weight = view.data;
+    if (index == O8PY_GRAD) self->tensor.grad_dtype = dtype_of(&view);
+    if (index == O8PY_GRAD && part != tensor &&
+        !(self->grad_placements = PyObject_GetAttr(tensor, names.placements)))
+        return false;
+    PyObject *storage = PyObject_CallMethodObjArgs(part, names.storage, NULL);
+    if (!storage) return false;
+    self->watches[index] = (o8py_watch){.key = Py_NewRef(key),
+                                        .layout = layout_of(&view),
+                                        .address = view.data,
+                                        .storage = PyWeakref_NewRef(storage, NULL),
+                                        .storage_bytes = PyObject_Size(storage),
+                                        .object = (char *)part,
+                                        .shape = (char *)view.shape,
+                                        .is_dtensor = part != tensor,
+                                        .is_wrapper = is_wrapper};
+    Py_DECREF(storage);
+    return !PyErr_Occurred();
+}
+
+static PyObject *watch(PyObject *Py_UNUSED(module), PyObject *args) {
+    o8py_param *self;
+    PyObject *items;
+    Py_ssize_t entries;
+    if (!PyArg_ParseTuple(args, "O!O!n", o8py_param_type, &self, &PyList_Type, &items, &entries))
+        return NULL;
+    Py_ssize_t count = PyList_Size(items);
+    if (count < O8PY_STATE || count > O8PY_WATCHES || self->watches->key)
+        return PyErr_Format(PyExc_RuntimeError, "cannot watch these %zd tensors", count);
+    for (int i = 0; i < count; i++)
+        if (!record(self, i, PyList_GetItem(items, i))) return NULL;
+    self->entry_count = entries;
+    self->watch_count = count;
+    return Py_NewRef(Py_None);
+}
+
+static PyObject *gradients(PyObject *Py_UNUSED(module), PyObject *params) {
+    Py_ssize_t count = PyList_Size(params);
+    PyObject *grads = count < 0 ? NULL : PyList_New(count);
+    for (Py_ssize_t i = 0; grads && i < count; i++) {
+        PyObject *param = PyList_GetItem(params, i);
+        PyObject *grad = PyObject_HasAttr(param, names.main_grad)
+                             ? PyObject_GetAttr(param, names.main_grad)
+                             : Py_NewRef(Py_None);
+        if (grad == Py_None) {
+            Py_DECREF(grad);
+            grad = PyObject_GetAttr(param, names.grad);
+        }
+        if (!grad || PyList_SetItem(grads, i, grad)) Py_CLEAR(grads);
+    }
+    return grads;
+}
+
+PyMethodDef o8py_watch_functions[] = {{"watch", watch, METH_VARARGS, NULL},
+                                      {"refresh", refresh, METH_VARARGS, NULL},
+                                      {"gradients", gradients, METH_O, NULL},
+                                      {0}};
