@@ -117,6 +117,7 @@ typedef struct o8_plan {
     const o8_tile_range *ranges;
     const o8_options *options;
     o8_step_state *step_state;
+    o8_grad_totals *totals; /* if not NULL, judging only writes these, and the step ends there */
 
     o8_verdict *verdict;
     o8_decision *decisions;

@@ -39,6 +39,8 @@ o8_status o8_resolve_config(const o8_config *config, o8_config *resolved) {
     O8_TRY(o8_check_array("config.grad_scale_pointer", config->grad_scale_pointer, false,
                           sizeof(float)));
     O8_TRY(o8_check_array("config.skip_pointer", config->skip_pointer, false, sizeof(float)));
+    O8_TRY(o8_check_array("config.grad_totals_pointer", config->grad_totals_pointer, false,
+                          sizeof(double)));
     if (config->all_reduce_context && !config->all_reduce)
         return O8_REFUSE("config.all_reduce_context has no effect without all_reduce");
 
@@ -46,6 +48,9 @@ o8_status o8_resolve_config(const o8_config *config, o8_config *resolved) {
     if (config->dynamic_loss_scale && config->loss_scale == 0)
         resolved->loss_scale = FIRST_DYNAMIC_SCALE;
     if (resolved->loss_scale > 0) resolved->skip_nonfinite = true;
+    if (config->grad_totals_pointer && !resolved->skip_nonfinite && config->max_grad_norm == 0)
+        return O8_REFUSE("config.grad_totals_pointer has no effect without max_grad_norm, "
+                         "skip_nonfinite or a loss scale");
     return O8_OK;
 }
 

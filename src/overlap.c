@@ -5,7 +5,7 @@
 
 /* A param's fields are these, then its state's buffers. The step's own count as one more param. */
 enum { WEIGHT, GRAD, MASTER, FIRST_STATE_FIELD, FIELDS = FIRST_STATE_FIELD + O8_STATE_BUFFERS };
-enum { STEP_FIELDS = 3 };
+enum { STEP_FIELDS = 4 };
 
 /* One field, or several in a row that adjoin in memory. */
 typedef struct span {
@@ -20,8 +20,8 @@ size_t o8_overlap_scratch_bytes(size_t count) {
 
 static o8_buffer field_of(const o8_step_memory *memory, size_t index, int field) {
     if (index == memory->count) {
-        const o8_buffer own[STEP_FIELDS] = {memory->step_state, memory->workspace.host,
-                                            memory->workspace.device};
+        const o8_buffer own[STEP_FIELDS] = {memory->step_state, memory->totals,
+                                            memory->workspace.host, memory->workspace.device};
         return own[field % STEP_FIELDS];
     }
     const o8_tensor *tensor = memory->params[index].tensor;
@@ -79,15 +79,17 @@ static void sort_spans(span *spans, size_t count, span *spare) {
 
 static const char *field_name(const o8_step_memory *memory, const span *joined, uintptr_t address) {
     static const char *const of_tensor[] = {"weight", "grad", "master"};
-    static const char *const of_step[] = {"step_state", "workspace.host", "workspace.device"};
+    static const char *const of_step[] = {"step_state", "totals", "workspace.host",
+                                          "workspace.device"};
     bool is_step = joined->param == memory->count;
     int field = joined->first_field;
     for (; field + 1 < (is_step ? STEP_FIELDS : FIELDS); field++) {
         o8_buffer buffer = field_of(memory, joined->param, field);
         if (address - (uintptr_t)buffer.data < buffer.bytes) break;
     }
-    if (field >= FIRST_STATE_FIELD) return o8_state_buffer_name(field - FIRST_STATE_FIELD);
-    return is_step ? of_step[field] : of_tensor[field];
+    if (is_step) return of_step[field];
+    return field < FIRST_STATE_FIELD ? of_tensor[field]
+                                     : o8_state_buffer_name(field - FIRST_STATE_FIELD);
 }
 
 static o8_label owner_of(const o8_step_memory *memory, const span *joined) {

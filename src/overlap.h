@@ -9,7 +9,7 @@ typedef struct o8_step_memory {
     const o8_param *params;
     size_t count;
     bool writes_grads;
-    o8_buffer step_state;
+    o8_buffer step_state, totals;
     o8_workspace workspace;
 } o8_step_memory;
 

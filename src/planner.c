@@ -113,8 +113,10 @@ static uint32_t fill_ranges(const o8_table *table, uint32_t job_count) {
 o8_status o8_fill_table(o8_plan *plan, o8_rounds *rounds, const o8_table *table,
                         const o8_param *params, o8_session *session) {
     const o8_config *config = &plan->config;
-    plan->measures_all = config->max_grad_norm > 0 || config->skip_nonfinite;
-    plan->has_verdict = plan->measures_all || config->grad_scale_pointer || config->skip_pointer;
+    bool needs_totals = config->max_grad_norm > 0 || config->skip_nonfinite;
+    plan->measures_all = plan->totals || (needs_totals && !config->grad_totals_pointer);
+    plan->has_verdict =
+        plan->totals || needs_totals || config->grad_scale_pointer || config->skip_pointer;
     *rounds = (o8_rounds){.grads = plan->measures_all};
     planner self = {.plan = plan, .rounds = rounds, .table = table, .session = session};
     for (size_t i = 0; i < plan->job_count; i++)

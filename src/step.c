@@ -39,6 +39,7 @@ static o8_status run_phases(step *self) {
     if (self->rounds.grads)
         O8_TRY(measure(self, O8_MEASURE_GRADS, O8_SUM_GRADS, self->plan.grad_sums));
     if (self->plan.has_verdict) O8_TRY(run(self, O8_JUDGE));
+    if (self->plan.totals) return O8_OK;
     if (self->rounds.rules) {
         O8_TRY(run(self, O8_PROPOSE));
         O8_TRY(measure(self, O8_MEASURE_RULES, O8_SUM_RULES, self->plan.rule_sums));
@@ -85,6 +86,8 @@ static o8_status check_reach(step *self) {
     O8_TRY(o8_check_reach(session, "step_state", self->plan.step_state));
     O8_TRY(o8_check_reach(session, "config.grad_scale_pointer", config->grad_scale_pointer));
     O8_TRY(o8_check_reach(session, "config.skip_pointer", config->skip_pointer));
+    O8_TRY(o8_check_reach(session, "config.grad_totals_pointer", config->grad_totals_pointer));
+    O8_TRY(o8_check_reach(session, "totals", self->plan.totals));
     if (self->plan.job_count == 0) return O8_OK;
     const o8_param *first = self->params;
     o8_status status = o8_check_tensor_reach(session, first->tensor);
@@ -114,6 +117,7 @@ static o8_status plan_and_run(step *self) {
                              count,
                              self->plan.config.zero_grad,
                              {self->plan.step_state, sizeof(o8_step_state)},
+                             {self->plan.totals, sizeof(o8_grad_totals)},
                              self->workspace};
     O8_TRY(o8_check_overlap(&memory, o8_overlap_scratch_in(&self->workspace, count)));
     O8_TRY(check_shards(self));
@@ -153,7 +157,7 @@ static o8_status run_in_workspace(step *self, const o8_workspace *given) {
 static o8_status take_step(step *self, const o8_config *config, const o8_workspace *workspace,
                            void *stream) {
     O8_TRY(o8_resolve_config(config, &self->plan.config));
-    if (config->dynamic_loss_scale && !self->plan.step_state)
+    if (config->dynamic_loss_scale && !self->plan.step_state && !self->plan.totals)
         return O8_REFUSE("step_state is NULL, and config.dynamic_loss_scale needs one");
     O8_TRY(o8_check_array("step_state", self->plan.step_state, false, 8));
     O8_TRY(o8_open(&self->session, config->device, stream));
@@ -175,5 +179,15 @@ o8_status o8_step(const o8_config *config, const o8_param *params, size_t count,
     O8_TRY(o8_complete_config(config, &whole));
     step self = {.plan = {.job_count = (uint32_t)count, .step_state = step_state},
                  .params = params};
+    return take_step(&self, &whole, workspace, stream);
+}
+
+o8_status o8_total_grads(const o8_config *config, const o8_param *params, size_t count,
+                         o8_grad_totals *totals, const o8_workspace *workspace, void *stream) {
+    o8_config whole;
+    O8_TRY(o8_check_param_list(params, count));
+    O8_TRY(o8_complete_config(config, &whole));
+    O8_TRY(o8_check_array("totals", totals, true, sizeof(double)));
+    step self = {.plan = {.job_count = (uint32_t)count, .totals = totals}, .params = params};
     return take_step(&self, &whole, workspace, stream);
 }

@@ -109,6 +109,8 @@ static const settings bad_configs[] = {
     {CONFIG(growth_interval, 0), DYNAMIC},
     {CONFIG(grad_scale_pointer, 2)},
     {CONFIG(skip_pointer, 2)},
+    {CONFIG(grad_totals_pointer, 2), CONFIG(max_grad_norm, 1)},
+    {CONFIG(grad_totals_pointer, 4096)},
     {CONFIG(all_reduce_context, 4096)},
 };
 

@@ -38,6 +38,59 @@ START_TEST(all_stages_combine_as_in_the_reference) {
 }
 END_TEST
 
+/* The first tensor is stepped by one call, and the others by another. */
+START_TEST(a_step_in_two_calls_clips_and_skips_as_one) {
+    describe_case("%s", variants[_i].name);
+    rig *whole = rig_new(CORE), *parts[] = {rig_new(CORE), rig_new(CORE)};
+    whole->mirrored = true;
+    whole->config.max_grad_norm = 30;
+    whole->config.dynamic_loss_scale = true;
+    whole->config.loss_scale = 4;
+    const slot *split[3];
+    for (int k = 0; k < COUNT(split); k++) {
+        o8_options options = brisk_options(_i);
+        if (k == 1) options.percentile_clipping = 30;
+        slot_fill(rig_add(whole, options, shaped(O8_F32, 1 + k, 333)), 0.01);
+        slot_fill(split[k] = rig_add(parts[k > 0], options, shaped(O8_F32, 1 + k, 333)), 0.01);
+    }
+    array totals = array_new(test_device, O8_F64, 2, 0);
+    for (int step = 1; step <= 5; step++) {
+        for (int k = 0; k < COUNT(split); k++) {
+            array_randomize(split[k]->grad, &(rng){(uint64_t)(10 * step + k)}, 4 * step);
+            if (step == 3 && k == 0) array_put(split[k]->grad, 7, INFINITY);
+            array_write(whole->slots[k]->grad, array_read(split[k]->grad));
+        }
+        rig_step(whole);
+        double sum[2] = {0};
+        for (int p = 0; p < COUNT(parts); p++) {
+            rig *r = parts[p];
+            r->config = whole->config;
+            r->config.grad_totals_pointer = totals.data;
+            rig_prepare(r);
+            const snapshot *before = take_snapshot(r, EVERYTHING);
+            REQUIRE_OK(
+                o8_total_grads(&r->config, r->params, r->count, totals.data, &r->workspace, NULL));
+            REQUIRE_MATCHES(r, before);
+            for (int i = 0; i < 2; i++) sum[i] += array_at(totals, i);
+        }
+        array_write(totals, sum);
+        for (int p = 0; p < COUNT(parts); p++) {
+            rig_step(parts[p]);
+            REQUIRE_NEAR(rig_step_state(parts[p]).grad_norm, whole->reference_norm, 1e-6);
+            REQUIRE_EQUAL(rig_step_state(parts[p]).loss_scale, step < 3 ? 4 : 2);
+        }
+    }
+    for (int k = 0; k < COUNT(split); k++) {
+        REQUIRE_EQUAL(slot_header(split[k]).step, 4);
+        REQUIRE_AT_MOST(relative_error(split[k]->weight, whole->slots[k]->reference->weight, NULL),
+                        1e-5);
+    }
+    array_put(totals, 0, NAN);
+    rig_step(parts[0]);
+    REQUIRE_EQUAL(slot_header(split[0]).step, 4);
+}
+END_TEST
+
 /* Squares of these leave fp32's range at both ends. */
 static const double magnitudes[] = {1e-30, 1e-20, 1e-3, 1, 1e19, 1e30};
 
@@ -113,6 +166,7 @@ END_TEST
 
 SUITE(clipping) {
     add_test(suite, all_stages_combine_as_in_the_reference, 2 * path_count(), QUICK);
+    add_test(suite, a_step_in_two_calls_clips_and_skips_as_one, path_count(), QUICK);
     add_test(suite, global_norm_holds_over_the_whole_range, COUNT(magnitudes), QUICK);
     add_test(suite, a_norm_under_the_limit_changes_no_bit, path_count(), QUICK);
     add_test(suite, percentile_follows_the_last_100_norms, COUNT(percentiles), QUICK);

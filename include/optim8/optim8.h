@@ -172,6 +172,12 @@ O8_API const char *o8_codec_name(o8_codec codec);
  * `stream`. There are two for each tensor, in the order of the step. Returns 0 on success. */
 typedef int (*o8_all_reduce_fn)(void *context, double *sums, size_t count, void *stream);
 
+/* Of gradients as they are stored, so still scaled. Totals of several calls simply add up. */
+typedef struct o8_grad_totals {
+    double squares;   /* their sum, over the finite elements */
+    double nonfinite; /* the number of the others */
+} o8_grad_totals;
+
 /* From o8_default_config(). A gradient is unscaled, clipped by global norm, clipped by percentile
  * and tested for overflow, in that order, and is never rewritten except by zero_grad. */
 typedef struct o8_config {
@@ -194,6 +200,9 @@ typedef struct o8_config {
 
     o8_all_reduce_fn all_reduce; /* for sharded tensors: called after each round of measuring */
     void *all_reduce_context;
+
+    /* Device memory or NULL: clip and skip by these, and not by this call's own gradients. */
+    const o8_grad_totals *grad_totals_pointer;
 } o8_config;
 
 /* The exported form of o8_default_config(), for bindings. */
@@ -428,6 +437,14 @@ O8_API o8_status o8_workspace_describe(o8_workspace *workspace, const o8_param *
  *   workspace   may be NULL on the CPU, and is then allocated for the call */
 O8_API o8_status o8_step(const o8_config *config, const o8_param *params, size_t count,
                          o8_step_state *step_state, const o8_workspace *workspace, void *stream);
+
+/* For a step that takes several calls, such as one for each device: measure the gradients of each,
+ * add up the totals, and step each with that sum as config.grad_totals_pointer. Takes the arguments
+ * of the step to come, calls its all_reduce once, and writes nothing but `totals`, in device
+ * memory. */
+O8_API o8_status o8_total_grads(const o8_config *config, const o8_param *params, size_t count,
+                                o8_grad_totals *totals, const o8_workspace *workspace,
+                                void *stream);
 
 /* Copies the header to host memory. Waits for the stream. */
 O8_API o8_status o8_state_read_header(o8_device device, const o8_state *state,

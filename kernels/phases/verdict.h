@@ -15,6 +15,8 @@ O8_FN double o8_loss_scale(const o8_plan *plan) {
 O8_FN bool o8_has_bad_device_value(const o8_plan *plan) {
     const float *scale = plan->config.grad_scale_pointer;
     bool bad = scale && !(*scale > 0 && *scale < INFINITY);
+    const o8_grad_totals *totals = plan->config.grad_totals_pointer;
+    bad = bad || (totals && !(totals->squares >= 0 && totals->nonfinite >= 0));
     for (uint32_t i = 0; i < plan->options_count; i++) {
         const float *lr = plan->options[i].lr_pointer;
         bad = bad || (lr && !(*lr >= 0 && *lr < INFINITY));
@@ -29,6 +31,15 @@ O8_FN void o8_judge(const o8_plan *plan) {
     double squares = o8_total_of_column(plan->grad_sums, measured);
     double nonfinite = o8_total_of_column(plan->grad_sums + 1, measured);
     if (o8_thread_in_team() != 0) return;
+    if (plan->totals) {
+        plan->totals->squares = squares;
+        plan->totals->nonfinite = nonfinite;
+        return;
+    }
+    if (config->grad_totals_pointer) {
+        squares = config->grad_totals_pointer->squares;
+        nonfinite = config->grad_totals_pointer->nonfinite;
+    }
 
     bool bad = o8_has_bad_device_value(plan);
     o8_verdict *verdict = plan->verdict;
