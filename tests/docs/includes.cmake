@@ -1,0 +1,25 @@
+# cmake -DROOT=<the checkout> -P includes.cmake: includes run one way, in the order of the table of
+# folders in docs/architecture.md.
+cmake_minimum_required(VERSION 3.22)
+
+file(READ ${ROOT}/docs/architecture.md page)
+string(REGEX MATCH "\\| Folder [^\n]*(\n\\|[^\n]*)+" table "${page}")
+string(REGEX MATCHALL "\n\\|[^|]*" cells "${table}")
+string(REGEX MATCHALL "[a-z/]+" folders "${cells}")
+if(NOT "src" IN_LIST folders)
+  message(FATAL_ERROR "docs/architecture.md has no table of folders")
+endif()
+
+foreach(folder IN LISTS folders)
+  list(APPEND allowed ${folder})
+  file(GLOB sources ${ROOT}/${folder}/*.c ${ROOT}/${folder}/*.h ${ROOT}/${folder}/*.cu*)
+  foreach(source IN LISTS sources)
+    file(STRINGS ${source} includes REGEX "^#include \".*/")
+    foreach(line IN LISTS includes)
+      string(REGEX REPLACE "^#include \"(.*)/[^/]*\".*" "\\1" included "${line}")
+      if(NOT included IN_LIST allowed)
+        message(SEND_ERROR "${source}: ${line} goes against the order of the folders")
+      endif()
+    endforeach()
+  endforeach()
+endforeach()
