@@ -23,7 +23,7 @@ typedef struct o8py_watch {
     void *address;
     PyObject *storage; /* a weak reference */
     Py_ssize_t storage_bytes;
-    const char *object, *shape; /* may dangle by now, and are only prefetched */
+    const char *object, *storage_object, *shape; /* may dangle, and are only prefetched */
     bool is_dtensor, is_wrapper;
 } o8py_watch;
 
@@ -36,6 +36,7 @@ typedef struct o8py_param {
     uint64_t state_version;
     PyObject *name, *grad_placements;
     void *latest_weight;
+    const void *state_object; /* only prefetched */
     Py_ssize_t entry_count, watch_count;
     o8py_watch watches[O8PY_WATCHES];
     o8_tensor tensor;

@@ -58,6 +58,20 @@ static bool has_same_storage(const o8py_watch *watch) {
     return is_same;
 }
 
+/* After a backward pass no tensor is in the cache, and the time goes into waiting for memory. A
+ * view's shape lies among the other facts about its tensor. gcc drops a call of a function that
+ * only prefetches, unless it has inlined it. */
+__attribute__((always_inline)) static inline void prefetch(o8py_param *const ahead[2], int index) {
+    enum { LINE = 64 };
+    const o8py_watch *next = &ahead[0]->watches[index];
+    __builtin_prefetch(next->object);
+    __builtin_prefetch(next->storage);
+    __builtin_prefetch(next->storage_object);
+    for (int line = -1; line < 3; line++) __builtin_prefetch(next->shape + line * LINE);
+    __builtin_prefetch(&ahead[1]->watches[index]);
+    __builtin_prefetch((char *)&ahead[1]->watches[index] + LINE);
+}
+
 /* With `follower` the tensor may move, and that receives its address. */
 static bool holds(const o8py_watch *watch, PyObject *tensor, void **follower) {
     if (!tensor) return false;
@@ -84,15 +98,23 @@ static bool has_same_placements(const o8py_param *self, PyObject *grad) {
     return is_same;
 }
 
-static bool follow(o8py_param *self, PyObject *weight, PyObject *grad, PyObject *states) {
-    if (self->state_version != self->options->state_version ||
-        !holds(&self->watches[O8PY_WEIGHT], weight, &self->tensor.weight) ||
-        !holds(&self->watches[O8PY_GRAD], grad, &self->tensor.grad) ||
-        !has_same_placements(self, grad))
+/* Of the first binding. The other two come next. */
+static bool follow(o8py_param *const bindings[3], PyObject *weight, PyObject *grad,
+                   PyObject *states) {
+    o8py_param *self = bindings[0];
+    __builtin_prefetch(bindings[1]->state_object);
+    __builtin_prefetch(&bindings[1]->tensor);
+    prefetch(bindings + 1, O8PY_WEIGHT);
+    if (!holds(&self->watches[O8PY_WEIGHT], weight, &self->tensor.weight)) return false;
+    prefetch(bindings + 1, O8PY_GRAD);
+    if (!holds(&self->watches[O8PY_GRAD], grad, &self->tensor.grad) ||
+        !has_same_placements(self, grad) || self->state_version != self->options->state_version)
         return false;
     PyObject *state = PyObject_CallMethodObjArgs(states, names.get, weight, NULL);
+    self->state_object = state;
     bool is_same = state && PyObject_Size(state) == self->entry_count;
-    for (Py_ssize_t i = O8PY_STATE; is_same && i < self->watch_count; i++) {
+    for (int i = O8PY_STATE; is_same && i < self->watch_count; i++) {
+        prefetch(bindings + 1, i);
         PyObject *entry = PyObject_GetItem(state, self->watches[i].key);
         is_same = holds(&self->watches[i], entry, NULL);
         Py_XDECREF(entry);
@@ -101,20 +123,10 @@ static bool follow(o8py_param *self, PyObject *weight, PyObject *grad, PyObject 
     return is_same;
 }
 
-/* After a backward pass no tensor is in the cache, and the time goes into waiting for memory. gcc
- * drops a call of a function that only prefetches, unless it has inlined it. */
-__attribute__((always_inline)) static inline void prefetch_tensors(const o8py_param *self) {
-    for (const o8py_watch *each = self->watches; each < self->watches + self->watch_count; each++) {
-        __builtin_prefetch(each->object);
-        __builtin_prefetch(each->storage);
-        for (int line = -1; line < 3; line++) __builtin_prefetch(each->shape + 64 * line);
-    }
-}
-
-static o8py_param *bound_at(PyObject *bindings, Py_ssize_t index) {
+/* The list holds only None, and params that are being watched. */
+static o8py_param *binding_at(PyObject *bindings, Py_ssize_t index, o8py_param *otherwise) {
     PyObject *item = index < PyList_Size(bindings) ? PyList_GetItem(bindings, index) : Py_None;
-    o8py_param *self = (o8py_param *)item;
-    return PyObject_TypeCheck(item, o8py_param_type) && self->watch_count ? self : NULL;
+    return item == Py_None ? otherwise : (o8py_param *)item;
 }
 
 static PyObject *refresh(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -123,13 +135,13 @@ static PyObject *refresh(PyObject *Py_UNUSED(module), PyObject *args) {
         return NULL;
     PyObject *ready = PyList_New(0), *stale = PyList_New(0);
     bool has_moved = false;
-    o8py_param *next = bound_at(bindings, 0);
     for (Py_ssize_t i = 0; !PyErr_Occurred() && i < PyList_Size(bindings); i++) {
-        o8py_param *self = next;
-        if ((next = bound_at(bindings, i + 1))) prefetch_tensors(next);
+        o8py_param *self = binding_at(bindings, i, NULL);
+        o8py_param *run[] = {self, binding_at(bindings, i + 1, self),
+                             binding_at(bindings, i + 2, self)};
         PyObject *weight = PyList_GetItem(weights, i), *grad = PyList_GetItem(grads, i);
         if (!weight || !grad || grad == Py_None) continue;
-        if (self && follow(self, weight, grad, states)) {
+        if (self && follow(run, weight, grad, states)) {
             has_moved |= !self->watches->is_wrapper && self->tensor.weight != self->latest_weight;
             self->latest_weight = self->tensor.weight;
             PyList_Append(ready, (PyObject *)self);
@@ -172,6 +184,7 @@ static bool record(o8py_param *self, int index, PyObject *item) {
                                         .storage = PyWeakref_NewRef(storage, NULL),
                                         .storage_bytes = PyObject_Size(storage),
                                         .object = (char *)part,
+                                        .storage_object = (char *)storage,
                                         .shape = (char *)view.shape,
                                         .is_dtensor = part != tensor,
                                         .is_wrapper = is_wrapper};

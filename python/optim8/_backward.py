@@ -108,18 +108,18 @@ class step_in_backward:  # noqa: N801 - used like a function, as torch.no_grad i
             if param.requires_grad:
                 _refuse_replica(param, name)
         self._hooks = [
-            self._hook(param, position, indices[position])
+            self._hook(param, indices[position])
             for position, param in enumerate(params)
             if position not in repeated and (param.requires_grad or param.is_floating_point())
         ]
         self._steps = optimizer._steps_in_backward = Counter[Index]()
 
-    def _hook(self, param: torch.Tensor, position: int, index: Index) -> RemovableHandle:
+    def _hook(self, param: torch.Tensor, index: Index) -> RemovableHandle:
         """A frozen parameter gets one too, since it may be thawed."""
         requires_grad = param.requires_grad
         register: Callable[..., RemovableHandle] = param.register_post_accumulate_grad_hook
         param.requires_grad_(True)
-        hook = register(functools.partial(self._step, position, index))
+        hook = register(functools.partial(self._step, index))
         param.requires_grad_(requires_grad)
         return hook
 
@@ -139,12 +139,12 @@ class step_in_backward:  # noqa: N801 - used like a function, as torch.no_grad i
             )
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _step(self, position: int, index: Index, param: torch.Tensor) -> None:
+    def _step(self, index: Index, param: torch.Tensor) -> None:
         optimizer = self._optimizer
         with self._lock:
             self._check(index, param)
             self._steps[index] += 1
-            optimizer._stepper.step_one(optimizer.param_groups, optimizer.state, position, index)
+            optimizer._stepper.step_one(optimizer.param_groups, optimizer.state, index)
         param.grad = None
         # Schedulers would warn that they ran before any step.
         optimizer.__dict__["_opt_called"] = True

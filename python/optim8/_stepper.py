@@ -55,7 +55,7 @@ class Stepper:
         self._indices: list[Index] = []
         self._bindings: list[Binding | None] = []  # by position: frameworks swap the parameters
         self._batched: tuple[list[Binding], list[Batch]] = [], []
-        self._may_have_ties = True
+        self._may_share_memory = True
         self._steps = 0
         self._stepped_alone: set[int] = set()  # positions, in the latest backward pass
 
@@ -142,9 +142,9 @@ class Stepper:
         grads = _native.gradients(params)
         ready, stale, has_moved = _native.refresh(self._bindings, params, grads, states)
         ties = []
-        # No tie can appear unless a weight moves or is bound.
-        if has_moved or self._may_have_ties or (stale and any(params[i].numel() for i in stale)):
-            self._may_have_ties, ties = True, ties_in(params)
+        # No tie or overlap can appear unless a weight moves or is bound.
+        if has_moved or self._may_share_memory or (stale and any(params[i].numel() for i in stale)):
+            self._may_share_memory, ties = True, ties_in(params)
             for tie in ties:
                 self._join(groups, tie, params, grads)
             ready, stale, _ = _native.refresh(self._bindings, params, grads, states)
@@ -157,12 +157,12 @@ class Stepper:
                 ready, stale, _ = _native.refresh(self._bindings, params, grads, states)
                 if any(params[position].numel() for position in stale):
                     raise RuntimeError("gradients or state changed while the step was set up")
-        if has_moved or ready != self._batched[0]:
+        if self._may_share_memory or ready != self._batched[0]:
             self._batched, batches = ([], []), self._batches(groups, ready)
             for batch in batches:
                 batch.check_overlaps(params)
             self._batched = ready, batches
-        self._may_have_ties = bool(ties)
+        self._may_share_memory = bool(ties)
         return self._run(groups, params, grads, ties, (grad_scale, found_inf))
 
     def _run(
@@ -195,8 +195,9 @@ class Stepper:
         for batch in batches:  # last, since a warning may be raised as an error
             batch.state.warn_of_nonfinite(self._steps)
 
-    def step_one(self, groups: list[Group], states: States, position: int, index: Index) -> None:
+    def step_one(self, groups: list[Group], states: States, index: Index) -> None:
         group, options = groups[index[0]], self.options_of(groups, index[0])
+        position = sum(self._sizes[: index[0]]) + index[1]
         check_steps_alone(options)
         params = [group["params"][index[1]]]
         grads = _native.gradients(params)
@@ -211,7 +212,7 @@ class Stepper:
             self._steps += 1
             self._stepped_alone.clear()
         self._stepped_alone.add(position)
-        self._may_have_ties = True
+        self._may_share_memory = True
         ready, stale, _ = _native.refresh([self._bindings[position]], params, grads, states)
         if stale:
             self._bind(groups, states, position, grads[0])
