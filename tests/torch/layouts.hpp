@@ -105,6 +105,17 @@ START_TEST(overlapping_weights_are_refused_before_any_write) {
 }
 END_TEST
 
+START_TEST(views_that_passed_are_checked_again_when_they_change) {
+    const Tensor memory = zeros({8, 10}).detach();
+    const Tensors w = {leaf(memory.narrow(1, 0, 5)), leaf(memory.narrow(1, 5, 5))};
+    ours::SGD optimizer(w, 1);
+    push(optimizer, w, 1, 2);
+    w[1].set_data(memory.narrow(1, 4, 5));
+    for (int attempt = 0; attempt < 2; attempt++) ASSERT_REFUSED("overlaps", optimizer.step());
+    ASSERT_SAME({memory}, {at::full_like(memory, -2)});
+}
+END_TEST
+
 START_TEST(many_tensors_with_new_gradients_each_step) {
     Tensors w;
     for (int i = 0; i < 448; i++) w.push_back(i % 2 ? zeros({16, 4096}) : zeros({4096, 16}));
@@ -136,6 +147,7 @@ inline TCase *layout_tests() {
     tcase_add_loop_test(tests, only_gaps_force_a_copy, 0, 3);
     tcase_add_test(tests, lazy_gradients_are_read_as_their_values);
     tcase_add_test(tests, overlapping_weights_are_refused_before_any_write);
+    tcase_add_test(tests, views_that_passed_are_checked_again_when_they_change);
     tcase_add_test(tests, many_tensors_with_new_gradients_each_step);
     if (std::getenv("O8_TEST_HUGE")) tcase_add_test(tests, a_tensor_of_over_2_to_the_31_elements);
     return tests;

@@ -169,6 +169,7 @@ START_TEST(bad_options_are_refused_by_name) {
     const Tensors weights = {zeros()};
     using optim8::Config;
     ASSERT_REFUSED("options.lr", ours::AdamW(weights, -1));
+    ASSERT_REFUSED("options.lr", ours::AdamW({group(weights, theirs::AdamWOptions(-1))}));
     ASSERT_REFUSED("state_bits", ours::Lion(weights, ours::LionOptions().state_bits(4)));
     ASSERT_REFUSED("RESIDUAL16", ours::SGD(weights, ours::SGDOptions().rounding(O8_ROUND_MASTER)));
     ASSERT_REFUSED("max_grad_norm", ours::AdamW(weights, {}, Config().max_grad_norm(-1)));

@@ -84,6 +84,7 @@ class OptimizerBase : public torch::optim::Optimizer {
 
     // Takes time for this group's parameters only, unless one of them has been added before.
     void add_group(const std::vector<at::Tensor> &weights, const o8_options &options) {
+        check(o8_options_check(&options)); // only a schedule may take the lr under zero
         core_options(options);
         notice_added_groups();
         for (const at::Tensor &weight : weights) {
@@ -116,7 +117,8 @@ class OptimizerBase : public torch::optim::Optimizer {
                     .first->second.fit(parameter, core_options(dict.options[parameter.group]));
         for (o8_options &options : dict.options) {
             core_options(options);
-            if (!options.lr_pointer) continue; // else the lr beside it was never used
+            if (!options.lr_pointer) continue;
+            // The lr beside a pointer was never used, so the one that was is saved.
             const auto lr = at::from_blob(const_cast<float *>(options.lr_pointer), {},
                                           at::dtype(at::kFloat).device(main_device()))
                                 .item<double>();
@@ -153,9 +155,9 @@ class OptimizerBase : public torch::optim::Optimizer {
 
     void notice_added_groups() const {
         if (std::exchange(known_groups_, param_groups_.size()) >= param_groups_.size()) return;
-        TORCH_WARN("optim8: torch::optim::Optimizer::add_param_group() is not virtual, and keeps "
-                   "only the fields of LibTorch's own options for the rule: none, not even lr, if "
-                   "LibTorch lacks the rule. Call it on optim8's class to keep them all.");
+        TORCH_WARN("optim8: torch::optim::Optimizer::add_param_group() is not virtual, and may "
+                   "keep only LibTorch's own options for the rule: none, not even lr, if LibTorch "
+                   "lacks the rule. Call it on optim8's class to keep them all.");
     }
 
     at::Device main_device() const {
@@ -219,10 +221,10 @@ class OptimizerBase : public torch::optim::Optimizer {
             batches[b].add(parameter, grad, state_for(parameter));
             needs_one_device = needs_one_device || options_[parameter.group]->lr_pointer;
         }
+        for (const Batch &batch : batches) batch.check_overlap(disjoint_views_[batch.device]);
         if (batches.size() <= 1) return batches;
-        TORCH_CHECK(!needs_one_device,
-                    "optim8: max_grad_norm, skip_nonfinite, loss scaling and the "
-                    "options that are pointers need all gradients on one device");
+        TORCH_CHECK(!needs_one_device, "optim8: max_grad_norm, skip_nonfinite, loss scaling and "
+                                       "pointer options need all gradients on one device");
         for (const Batch &batch : batches)
             check(o8_device_check(DeviceScope(batch.device).device, nullptr));
         return batches;
@@ -232,6 +234,7 @@ class OptimizerBase : public torch::optim::Optimizer {
     std::vector<std::shared_ptr<o8_options>> options_; // of each group, as of the latest step
     std::vector<StepState> step_states_;               // one for each batch of a step
     ParameterCache parameters_;
+    std::unordered_map<at::Device, std::vector<int64_t>> disjoint_views_;
     ska::flat_hash_set<const void *> added_; // some may have left their groups since
     mutable size_t known_groups_ = 0;
 };

@@ -22,8 +22,23 @@ class Batch {
         has_copies_ = has_copies_ || !entry.weight.is_same(parameter.weight);
     }
 
+    // The step itself sees only the copy of a weight that has gaps. Views that interleave take long
+    // to check, so `passed` remembers the last that were.
+    void check_overlap(std::vector<int64_t> &passed) const {
+        if (!has_copies_) return;
+        std::vector<int64_t> key;
+        std::vector<o8_view> views;
+        for (const Entry &entry : entries_) {
+            const at::Tensor &weight = entry.parameter.weight;
+            append_view(key, weight);
+            views.push_back({entry.bound.tensor.name, weight.const_data_ptr(), weight.itemsize(),
+                             int(weight.dim()), weight.sizes().data(), weight.strides().data()});
+        }
+        if (key != passed) check(o8_views_check(views.data(), views.size()));
+        passed = key;
+    }
+
     void run(o8_config config, const at::Tensor &step_state) {
-        if (has_copies_) check_overlap();
         std::vector<o8_param> params;
         params.reserve(entries_.size());
         for (Entry &entry : entries_) params.push_back(*entry.bound.param());
@@ -47,17 +62,6 @@ class Batch {
         at::Tensor weight, grad; // dense, in the state's order
         ParamState::Binding bound;
     };
-
-    // The step itself sees only the copy of a weight that has gaps.
-    void check_overlap() const {
-        std::vector<o8_view> views;
-        for (const Entry &entry : entries_) {
-            const at::Tensor &weight = entry.parameter.weight;
-            views.push_back({entry.bound.tensor.name, weight.const_data_ptr(), weight.itemsize(),
-                             int(weight.dim()), weight.sizes().data(), weight.strides().data()});
-        }
-        check(o8_views_check(views.data(), views.size()));
-    }
 
     // Autograd learns of a write through the version counter, which torch's own operators bump.
     static void finish(const Entry &entry, bool zeroed_grad) {

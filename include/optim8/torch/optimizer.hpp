@@ -25,11 +25,9 @@ template <o8_rule Rule> class Optimizer : public detail::OptimizerBase {
                        const Config &config = {})
         : Optimizer(std::vector<Group>{Group(std::move(parameters))}, defaults, config) {}
 
-    // The options that the group does not set are the optimizer's. It hides the base's function,
-    // which would drop those that LibTorch does not know.
+    // It hides the base's function, which would drop the options that LibTorch does not know.
     void add_param_group(const Group &group) {
-        const Options given = group.has_options() ? as_options(group.options()) : Options();
-        add_group(group.params(), given.over(own_defaults()));
+        add_group(group.params(), group.has_options() ? inherit(group.options()) : own_defaults());
     }
 
     // A change takes effect in the next step, which converts the state if it has to.
@@ -121,6 +119,15 @@ template <o8_rule Rule> class Optimizer : public detail::OptimizerBase {
                 return *theirs;
         TORCH_CHECK(false, "optim8: a group has the options of another rule than ",
                     o8_rule_name(Rule));
+    }
+
+    // Releases differ in what LibTorch's class takes from the defaults, so the one in use decides.
+    o8_options inherit(const torch::optim::OptimizerOptions &given) const {
+        if constexpr (Builtin::exists)
+            if (typeid(given) == typeid(typename Builtin::Options))
+                return read(typename Builtin::Optimizer({Group({}, given.clone())}, own_defaults())
+                                .param_groups()[0]);
+        return as_options(given).over(own_defaults());
     }
 
     // set_options() may have given the group LibTorch's own class.

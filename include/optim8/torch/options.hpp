@@ -55,7 +55,7 @@ template <o8_rule Rule> class TorchStorage : public Builtin<Rule>::Options {
     }
 
     // `defaults`, with the options that were set here. Setting one through LibTorch's class leaves
-    // no trace, so there it counts as set if it is not that class's default, as LibTorch has it.
+    // no trace, so there it counts as set if it is not that class's default.
     o8_options over(o8_options defaults) const {
         const o8_options options = raw();
         const auto changed = differences(options, o8_default_options(Rule), o8_options_get);
