@@ -3,6 +3,8 @@ project(optim8 VERSION 0.1.0 DESCRIPTION "Fused optimizer steps with 8-bit state
 
 set(O8_CUDA AUTO CACHE STRING "CUDA back end: AUTO (if nvcc is found), ON or OFF")
 set_property(CACHE O8_CUDA PROPERTY STRINGS AUTO ON OFF)
+set(O8_CHECKPOINTS AUTO CACHE STRING "Checkpoints: AUTO (if Jansson and xxHash are found), ON or OFF")
+set_property(CACHE O8_CHECKPOINTS PROPERTY STRINGS AUTO ON OFF)
 option(O8_BUILD_TESTS "Build the test suites" OFF)
 option(O8_BUILD_BENCH "Build the benchmark" OFF)
 option(O8_BUILD_EXAMPLES "Build the examples" OFF)

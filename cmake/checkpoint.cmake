@@ -1,12 +1,35 @@
 # Checkpoints. Jansson is linked; xxHash is compiled in from its header, and needed only to build.
 
-find_package(PkgConfig REQUIRED)
-pkg_check_modules(O8_JANSSON REQUIRED IMPORTED_TARGET jansson>=2.11)
-pkg_check_modules(O8_XXHASH REQUIRED libxxhash>=0.8)
+if(NOT O8_CHECKPOINTS MATCHES "^(AUTO|ON|OFF)$")
+  message(FATAL_ERROR "O8_CHECKPOINTS is ${O8_CHECKPOINTS}, and must be AUTO, ON or OFF")
+endif()
+if(O8_CHECKPOINTS STREQUAL "OFF")
+  if(O8_BUILD_TESTS OR O8_BUILD_BENCH OR O8_BUILD_EXAMPLES)
+    message(FATAL_ERROR "The tests, benchmarks and examples need O8_CHECKPOINTS")
+  endif()
+else()
+  set(o8_need QUIET)
+  if(O8_CHECKPOINTS STREQUAL "ON" OR O8_BUILD_TESTS OR O8_BUILD_BENCH OR O8_BUILD_EXAMPLES)
+    set(o8_need REQUIRED)
+  endif()
+  find_package(PkgConfig ${o8_need})
+  if(PkgConfig_FOUND)
+    pkg_check_modules(O8_JANSSON ${o8_need} IMPORTED_TARGET jansson>=2.11)
+    pkg_check_modules(O8_XXHASH ${o8_need} libxxhash>=0.8)
+  endif()
+endif()
+
+add_library(o8_no_checkpoint OBJECT EXCLUDE_FROM_ALL src/checkpoint/abi_0_1.c src/checkpoint/absent.c)
+o8_configure_part(o8_no_checkpoint)
+if(O8_CHECKPOINTS STREQUAL "OFF" OR NOT O8_JANSSON_FOUND OR NOT O8_XXHASH_FOUND)
+  message(STATUS "optim8: building without checkpoints, which need Jansson and xxHash")
+  target_sources(optim8 PRIVATE $<TARGET_OBJECTS:o8_no_checkpoint>)
+  return()
+endif()
 
 set(o8_checkpoint_sources
-    abi_0_1 arrays checksum checksum_avx2 file header json json_fields
-    load manifest match pieces reader records replace save transfer)
+    abi_0_1 arrays checksum checksum_avx2 file_${o8_system} header json json_fields
+    load manifest match pieces reader records save transfer)
 list(TRANSFORM o8_checkpoint_sources REPLACE "(.+)" "src/checkpoint/\\1.c")
 add_library(o8_checkpoint OBJECT ${o8_checkpoint_sources})
 o8_configure_part(o8_checkpoint)

@@ -1,6 +1,15 @@
 # The library without its CUDA back end.
 
-find_package(OpenMP REQUIRED COMPONENTS C)
+if(MSVC)
+  message(FATAL_ERROR "optim8 is built with GCC or Clang: on Windows, MinGW-w64. MSVC can use its DLL.")
+elseif(WIN32)
+  set(o8_system windows)
+  set(o8_system_libraries advapi32 pthread)
+else()
+  find_package(OpenMP REQUIRED COMPONENTS C)
+  set(o8_system linux)
+  set(o8_system_libraries OpenMP::OpenMP_C m dl)
+endif()
 
 # What every part of the library is compiled with. Contraction or fast math would make the bits depend
 # on the instruction set, so the flags that forbid them come after any of the user's.
@@ -9,6 +18,10 @@ function(o8_configure_part target)
   target_compile_options(${target} PRIVATE -fno-fast-math -ffp-contract=off -fno-math-errno)
   # A parent project may have no build type.
   target_compile_options(${target} PRIVATE "$<$<CONFIG:>:-O2>")
+  if(WIN32 AND CMAKE_C_COMPILER_ID STREQUAL "GNU")
+    # There GCC aligns the stack to 16 bytes, and yet spills AVX registers with aligned moves.
+    target_compile_options(${target} PRIVATE -Wa,-muse-unaligned-vector-move)
+  endif()
   set_target_properties(${target} PROPERTIES
     POSITION_INDEPENDENT_CODE ON C_VISIBILITY_PRESET hidden)
 endfunction()
@@ -21,6 +34,7 @@ add_library(o8_core OBJECT
   src/contents.c
   src/convert.c
   src/device.c
+  src/diagnosis.c
   src/error.c
   src/fields.c
   src/host_memory.c
@@ -46,17 +60,18 @@ add_library(o8_core OBJECT
   kernels/cpu/backend.c
   kernels/cpu/f64.c
   kernels/cpu/isa.c
-  kernels/cpu/threads.c)
+  kernels/cpu/threads.c
+  system/${o8_system}.c)
 o8_configure_part(o8_core)
 target_compile_definitions(o8_core PRIVATE O8_VERSION_STRING="${PROJECT_VERSION}")
-set_source_files_properties(src/host_memory.c PROPERTIES COMPILE_DEFINITIONS _GNU_SOURCE)
-target_link_libraries(o8_core PRIVATE OpenMP::OpenMP_C)
+set_source_files_properties(system/linux.c PROPERTIES COMPILE_DEFINITIONS _GNU_SOURCE)
+target_link_libraries(o8_core PRIVATE ${o8_system_libraries})
 
 # It only gathers objects, so that the shared library can be linked from the same ones.
 add_library(optim8 STATIC $<TARGET_OBJECTS:o8_core>)
 add_library(optim8::optim8 ALIAS optim8)
 target_include_directories(optim8 INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
-target_link_libraries(optim8 PRIVATE OpenMP::OpenMP_C m dl)
+target_link_libraries(optim8 PRIVATE ${o8_system_libraries})
 
 # The kernels, once for each instruction set. Further arguments are its compiler flags.
 function(o8_add_isa isa)

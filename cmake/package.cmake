@@ -4,10 +4,11 @@ include(${CMAKE_CURRENT_LIST_DIR}/shared.cmake)
 o8_add_shared(optim8_shared)
 add_library(optim8::shared ALIAS optim8_shared)
 target_include_directories(optim8_shared INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+# The soname stays, since programs that were linked with 0.1.0 run with every later version.
 set_target_properties(optim8_shared PROPERTIES
   EXPORT_NAME shared
   VERSION ${PROJECT_VERSION}
-  SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
+  SOVERSION 0.1)
 
 # What the static library passes on. Given a path to libgomp, CMake would warn that LibTorch's copy
 # hides it, which is just what makes the two share one runtime.
@@ -31,10 +32,16 @@ include(GNUInstallDirs)
 # consumer, and would pick the runtime of the consumer's compiler, not the one these objects call.
 set(o8_link_names ${o8_libraries})
 list(FILTER o8_link_names EXCLUDE REGEX "::")
-list(PREPEND o8_link_names ${O8_JANSSON_LIBRARIES} ${OpenMP_C_LIB_NAMES})
+set(o8_link_flags "")
+if(NOT WIN32)
+  list(PREPEND o8_link_names ${OpenMP_C_LIB_NAMES})
+endif()
+if(TARGET o8_checkpoint)
+  list(PREPEND o8_link_names ${O8_JANSSON_LIBRARIES})
+  set(o8_link_flags ${O8_JANSSON_LIBRARY_DIRS})
+endif()
 list(REMOVE_DUPLICATES o8_link_names)
-set(o8_link_flags ${O8_JANSSON_LIBRARY_DIRS})
-if(NOT "gomp" IN_LIST o8_link_names) # LLVM keeps its runtime off other compilers' paths
+if("omp" IN_LIST o8_link_names) # LLVM keeps its runtime off other compilers' paths
   cmake_path(GET OpenMP_omp_LIBRARY PARENT_PATH o8_openmp_folder)
   list(APPEND o8_link_flags ${o8_openmp_folder})
 endif()
@@ -49,10 +56,13 @@ set_property(TARGET optim8 APPEND PROPERTY INTERFACE_LINK_LIBRARIES ${o8_install
 set(o8_config_folder ${CMAKE_INSTALL_LIBDIR}/cmake/optim8)
 install(TARGETS optim8 optim8_shared EXPORT optim8 INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(EXPORT optim8 NAMESPACE optim8:: FILE optim8Config.cmake DESTINATION ${o8_config_folder})
-write_basic_package_version_file(optim8ConfigVersion.cmake COMPATIBILITY SameMinorVersion)
+write_basic_package_version_file(optim8ConfigVersion.cmake COMPATIBILITY SameMajorVersion)
 install(FILES ${PROJECT_BINARY_DIR}/optim8ConfigVersion.cmake DESTINATION ${o8_config_folder})
 install(DIRECTORY include/optim8 TYPE INCLUDE)
 install(FILES LICENSE DESTINATION ${CMAKE_INSTALL_DATAROOTDIR}/doc/optim8)
+if(WIN32) # from which MSVC's lib.exe makes an import library
+  install(FILES ${PROJECT_BINARY_DIR}/optim8.def TYPE LIB)
+endif()
 if(TARGET optim8_cli)
   install(TARGETS optim8_cli)
 endif()

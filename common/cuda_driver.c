@@ -8,7 +8,8 @@ static o8_cuda_failure failure;
 static void load(void) {
 #define SYMBOL(name) O8_CUDA_SYMBOL(cu, name),
     const o8_cuda_symbol symbols[] = {CUDA_DRIVER_FUNCTIONS(SYMBOL)};
-    if (!o8_cuda_load(symbols, sizeof symbols / sizeof *symbols, &failure)) return;
+    int version = 0;
+    if (!o8_cuda_load(symbols, sizeof symbols / sizeof *symbols, &version, &failure)) return;
     CUresult result = cu.cuInit(0);
     if (result != CUDA_SUCCESS) (void)O8_CUDA_EXPLAIN(&failure, "%s", cuda_error_text(result));
 }

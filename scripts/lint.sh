@@ -61,6 +61,7 @@ lint_with_clang_tidy() {
         compiled=0
         for name; do
             grep -qF "\"file\": \"$root/$file\"" "build/$name/compile_commands.json" || continue
+            [[ $compiled == 0 || $name != *windows ]] || continue # it has no other instruction set
             compiled=1
             work+=("-p=build/$name" "$file")
             [[ $file == kernels/* ]] || break

@@ -4,8 +4,13 @@
 
 #include <optim8/optim8.h>
 
+#if defined(__MINGW32__) && !defined(__clang__)
+#define O8_PRINTF_STYLE gnu_printf /* plain printf would mean msvcrt.dll's, which has no %zu */
+#else
+#define O8_PRINTF_STYLE printf
+#endif
 #define O8_PRINTF(format_index)                                                                    \
-    __attribute__((cold, format(printf, format_index, (format_index) + 1)))
+    __attribute__((cold, format(O8_PRINTF_STYLE, format_index, (format_index) + 1)))
 
 O8_PRINTF(1) void o8_set_error(const char *format, ...);
 

@@ -2,9 +2,8 @@
  * asked. One that has not been started answers with an error, and stays as it is. */
 #include "src/host_memory.h"
 #include "src/error.h"
+#include "system/system.h"
 
-#include <dlfcn.h>
-#include <link.h>
 #include <stdatomic.h>
 
 /* From the driver's ABI, since a build for the CPU has no cuda.h. */
@@ -12,24 +11,10 @@ enum { ATTRIBUTE_MEMORY_TYPE = 2, ATTRIBUTE_IS_MANAGED = 8, MEMORY_TYPE_DEVICE =
 typedef int (*get_attributes_fn)(unsigned count, int *attributes, void **answers,
                                  unsigned long long address);
 
-static int count_loads(struct dl_phdr_info *object, size_t size, void *loads) {
-    (void)size;
-    *(unsigned long long *)loads = object->dlpi_adds;
-    return 1;
-}
-
-/* A dlopen() that finds nothing has searched the disk, so it is tried again only when the program
- * has loaded another library. The driver then stays open for the life of the process. */
 static get_attributes_fn loaded_driver(void) {
     static _Atomic(get_attributes_fn) found;
-    static atomic_ullong searched_at;
-    if (found) return found;
-    unsigned long long loads = 0;
-    (void)dl_iterate_phdr(count_loads, &loads);
-    if (loads == searched_at) return found;
-    void *driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
-    if (driver) found = (get_attributes_fn)dlsym(driver, "cuPointerGetAttributes");
-    searched_at = loads;
+    void *driver = found ? NULL : o8_loaded_driver();
+    if (driver) found = (get_attributes_fn)o8_find_symbol(driver, "cuPointerGetAttributes");
     return found;
 }
 

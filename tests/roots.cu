@@ -1,5 +1,6 @@
 // The short sequences of simd/roots.h and their watch, beside IEEE's root and quotient.
 #define O8_ON_CUDA
+#include "kernels/plan.h"
 #include "quant/codec.h"
 #include "tests/roots.h"
 

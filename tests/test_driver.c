@@ -2,6 +2,7 @@
  * device, and failures. Check gives each test its own process. */
 #include "support/rig.h"
 
+#include <dlfcn.h>
 #include <stdlib.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -26,19 +27,81 @@ static void require_a_good_step(o8_device device) {
     release_all();
 }
 
+static char diagnosis[4096];
+
+static void keep_line(void *context, const char *line) {
+    (void)context;
+    size_t length = strlen(diagnosis);
+    (void)snprintf(diagnosis + length, sizeof diagnosis - length, "%s\n", line);
+}
+
+#define REQUIRE_DIAGNOSED(text) REQUIRE(strstr(diagnosis, text), "no \"%s\" in:\n%s", text, diagnosis)
+
 static const struct unfit_driver {
-    const char *variable, *value, *reason;
-} unfit_drivers[] = {{"O8_STANDIN_VERSION", "11080", "too old: it is for CUDA 11.8"},
-                     {"O8_STANDIN_VERSION", "12000", "too old: it is for CUDA 12.0"},
-                     {"O8_STANDIN_DEVICES", "0", "no CUDA-capable device"},
-                     {"O8_STANDIN_ARCH", "35", "the GPU is sm_35"}};
+    const char *variable, *value, *reason, *remedy;
+} unfit_drivers[] = {
+    {"O8_STANDIN_VERSION", "11080", "too old: it is for CUDA 11.8", "Update the driver"},
+    {"O8_STANDIN_VERSION", "12000", "too old: it is for CUDA 12.0", "Update the driver"},
+#if CUDA_VERSION >= 13000
+    {"O8_STANDIN_VERSION", "12040", "too old: it is for CUDA 12.4", "optim8's wheels"},
+#endif
+    {"O8_STANDIN_DEVICES", "0", "no CUDA-capable device", NULL},
+    {"O8_STANDIN_ARCH", "35", "the GPU is sm_35", "Use a GPU from Turing"}};
 
 START_TEST(an_unfit_driver_is_explained_and_the_cpu_still_works) {
     const struct unfit_driver *driver = &unfit_drivers[_i];
     REQUIRE_TRUE(setenv(driver->variable, driver->value, true) == 0);
     for (int attempt = 0; attempt < 2; attempt++)
-        REQUIRE_FAILS(o8_device_check(test_device, NULL), O8_UNAVAILABLE, "CUDA", driver->reason);
+        REQUIRE_FAILS(o8_device_check(test_device, NULL), O8_UNAVAILABLE, "CUDA", driver->reason,
+                      driver->remedy);
     require_a_good_step(cpu_device);
+    REQUIRE_EQUAL(o8_diagnose(keep_line, NULL), driver->remedy ? O8_UNAVAILABLE : O8_OK);
+    REQUIRE_DIAGNOSED(driver->remedy ? driver->remedy : "GPUs that it shows: 0");
+}
+END_TEST
+
+static const struct missing_kernel {
+    CUresult result;
+    const char *remedy;
+} missing_kernels[] = {{CUDA_ERROR_NO_BINARY_FOR_GPU, "Build optim8 again with CUDAARCHS=90"},
+                       {CUDA_ERROR_UNSUPPORTED_PTX_VERSION, "Update the driver to one for CUDA"}};
+static CUresult kernel_result;
+
+static CUresult fail_to_load_kernels(const char *function) {
+    return strcmp(function, "cuKernelGetFunction") ? CUDA_SUCCESS : kernel_result;
+}
+
+START_TEST(a_gpu_without_a_kernel_is_told_the_remedy) {
+    use_standin();
+    kernel_result = missing_kernels[_i].result;
+    standin->intercept(fail_to_load_kernels);
+    REQUIRE_FAILS(o8_diagnose(keep_line, NULL), O8_UNAVAILABLE, "the GPU is sm_90",
+                  missing_kernels[_i].remedy);
+    REQUIRE_DIAGNOSED(missing_kernels[_i].remedy);
+}
+END_TEST
+
+/* The linker's --wrap sends the diagnosis's steps here. */
+static bool spoils_second_gpu;
+/* NOLINTBEGIN(bugprone-reserved-identifier): the linker's names */
+o8_status __real_o8_optimizer_step(o8_optimizer *optimizer, void *stream);
+o8_status __wrap_o8_optimizer_step(o8_optimizer *optimizer, void *stream) {
+    if (spoils_second_gpu && o8_optimizer_config(optimizer)->device.index == 1)
+        REQUIRE_OK(o8_optimizer_set_lr(optimizer, 0, 1.01e-3));
+    return __real_o8_optimizer_step(optimizer, stream);
+}
+/* NOLINTEND(bugprone-reserved-identifier) */
+
+START_TEST(the_diagnosis_compares_each_gpu_with_the_cpu) {
+    spoils_second_gpu = _i;
+    REQUIRE_EQUAL(o8_diagnose(keep_line, NULL), _i ? O8_DEVICE_ERROR : O8_OK);
+    REQUIRE_DIAGNOSED(o8_version());
+    REQUIRE_DIAGNOSED("cuda:0    Stand-in for sm_90, sm_90: OK");
+    REQUIRE_DIAGNOSED(_i ? "sm_90: FAILED: a step on cuda:1 gives other bits"
+                         : "cuda:1    Stand-in for sm_90, sm_90: OK");
+    use_standin();
+    REQUIRE_EQUAL(standin->read_counters().live_allocations, 0);
+    REQUIRE_TRUE(current_context() == NULL);
 }
 END_TEST
 
@@ -223,6 +286,8 @@ int main(void) {
     tcase_set_timeout(tests, 300);
     tcase_add_loop_test(tests, an_unfit_driver_is_explained_and_the_cpu_still_works, 0,
                         COUNT(unfit_drivers));
+    tcase_add_loop_test(tests, a_gpu_without_a_kernel_is_told_the_remedy, 0, COUNT(missing_kernels));
+    tcase_add_loop_test(tests, the_diagnosis_compares_each_gpu_with_the_cpu, 0, 2);
     tcase_add_test(tests, the_cpu_never_opens_the_driver);
     tcase_add_test(tests, the_cpu_never_starts_a_driver_that_is_loaded);
     tcase_add_test(tests, cuda_memory_is_refused_on_the_cpu);

@@ -25,7 +25,11 @@
 extern "C" {
 #endif
 
+#if defined(__GNUC__) && !defined(_WIN32)
 #define O8_API __attribute__((visibility("default")))
+#else
+#define O8_API /* the DLL lists its exports in optim8.def */
+#endif
 
 enum {
     O8_BLOCK_SIZE = 256,  /* elements that share their scales */
@@ -75,6 +79,12 @@ typedef struct o8_device {
 
 /* O8_OK if the device can be used. `name`, if not NULL, receives "avx512", "cuda" or the like. */
 O8_API o8_status o8_device_check(o8_device device, const char **name);
+
+/* Gives `print` a report, line by line and without newlines: versions, kernels, the driver, and
+ * whether a step on each device has the bits of portable C. Fails if a device or a driver that is
+ * there cannot be used, and the report then names the remedy. Starts CUDA on every GPU. */
+typedef void (*o8_print_fn)(void *context, const char *line);
+O8_API o8_status o8_diagnose(o8_print_fn print, void *context);
 
 /* ---- Options of a parameter group --------------------------------------------------------- */
 

@@ -2,30 +2,27 @@
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/threads.h"
 #include "kernels/phases/decide.h"
+#include "system/system.h"
 
-#include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 
-enum { CACHE_LINE = 64, HUGE_PAGE = 2 << 20, TILE_GRAIN = 2, JOB_GRAIN = 256 };
+enum { TILE_GRAIN = 2, JOB_GRAIN = 256 };
 
 static void close_cpu(o8_session *session) { (void)session; }
 
 static o8_status allocate(o8_session *session, void **memory, size_t bytes, o8_fill fill) {
-    if (posix_memalign(memory, bytes >= HUGE_PAGE ? HUGE_PAGE : CACHE_LINE, bytes)) {
+    *memory = o8_allocate_aligned(bytes);
+    if (!*memory) {
         session->failure = "out of memory";
         return O8_OUT_OF_MEMORY;
     }
-#ifdef MADV_HUGEPAGE
-    if (bytes >= HUGE_PAGE) (void)madvise(*memory, bytes, MADV_HUGEPAGE);
-#endif
     if (fill == O8_ZEROED) memset(*memory, 0, bytes);
     return O8_OK;
 }
 
 static void release(o8_session *session, void *memory) {
     (void)session;
-    free(memory);
+    o8_free_aligned(memory);
 }
 
 static o8_status copy(o8_session *session, void *target, const void *source, size_t bytes) {

@@ -3,9 +3,12 @@
 #ifndef O8_CUDA_LOADER_H
 #define O8_CUDA_LOADER_H
 
+#include "kernels/cuda/inventory.h"
+#include "system/system.h"
+
 #include <cuda.h>
-#include <dlfcn.h>
 #include <stdbool.h>
+#include <stdint.h>
 #include <stdio.h>
 
 /* cuda.h renames many functions, such as cuMemAlloc to cuMemAlloc_v2. The member, its type and the
@@ -25,32 +28,37 @@ typedef struct o8_cuda_symbol {
 enum { O8_OLDEST_DRIVER = CUDA_VERSION < 13000 ? 12010 : CUDA_VERSION / 1000 * 1000 };
 
 typedef struct o8_cuda_failure {
-    char text[256]; /* empty if there was none */
+    char text[512]; /* empty if there was none */
 } o8_cuda_failure;
 
 #define O8_CUDA_EXPLAIN(failure, ...)                                                              \
     ((void)snprintf((failure)->text, sizeof(failure)->text, __VA_ARGS__), false)
 
-/* Fills in the symbols' addresses. The driver then stays open for the life of the process. */
-static inline bool o8_cuda_load(const o8_cuda_symbol *symbols, size_t count,
+/* Fills in the driver's version and the symbols' addresses. */
+static inline bool o8_cuda_load(const o8_cuda_symbol *symbols, size_t count, int *version,
                                 o8_cuda_failure *failure) {
-    void *driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
-    if (!driver) return O8_CUDA_EXPLAIN(failure, "no NVIDIA driver was found (%s)", dlerror());
+    char reason[256];
+    void *driver = o8_open_driver(reason, sizeof reason);
+    if (!driver)
+        return O8_CUDA_EXPLAIN(failure,
+                               "no NVIDIA driver was found (%s). GPUs need one for CUDA %d.%d or later",
+                               reason, O8_CUDA_MAJOR_AND_MINOR(O8_OLDEST_DRIVER));
 
     __typeof__(cuDriverGetVersion) *get_version = NULL;
-    *(void **)&get_version = dlsym(driver, "cuDriverGetVersion");
-    int version = 0;
-    if (!get_version || get_version(&version) != CUDA_SUCCESS)
-        return O8_CUDA_EXPLAIN(failure, "libcuda.so.1 is not a working NVIDIA driver");
-    if (version < O8_OLDEST_DRIVER)
+    *(void **)&get_version = o8_find_symbol(driver, "cuDriverGetVersion");
+    if (!get_version || get_version(version) != CUDA_SUCCESS)
+        return O8_CUDA_EXPLAIN(failure, "the NVIDIA driver that was found does not work");
+    if (*version < O8_OLDEST_DRIVER)
         return O8_CUDA_EXPLAIN(
             failure,
-            "the NVIDIA driver is too old: it is for CUDA %d.%d, and this build needs %d.%d",
-            version / 1000, version % 1000 / 10, O8_OLDEST_DRIVER / 1000,
-            O8_OLDEST_DRIVER % 1000 / 10);
+            "the NVIDIA driver is too old: it is for CUDA %d.%d, and this build needs %d.%d. "
+            "Update the driver%s",
+            O8_CUDA_MAJOR_AND_MINOR(*version), O8_CUDA_MAJOR_AND_MINOR(O8_OLDEST_DRIVER),
+            *version < 12010 ? ""
+                             : ", or use one of optim8's wheels, or build it with the nvcc of that CUDA");
 
     for (size_t i = 0; i < count; i++)
-        if (!(*symbols[i].address = dlsym(driver, symbols[i].name)))
+        if (!(*symbols[i].address = o8_find_symbol(driver, symbols[i].name)))
             return O8_CUDA_EXPLAIN(failure, "the NVIDIA driver has no %s", symbols[i].name);
     return true;
 }

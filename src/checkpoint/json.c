@@ -1,41 +1,42 @@
 #include "src/checkpoint/json.h"
 #include "src/error.h"
+#include "system/system.h"
 
 #include <errno.h>
 #include <fenv.h>
-#include <locale.h>
 #include <stdlib.h>
 
 /* Jansson converts numbers by the thread's rounding mode and locale, and mends only decimal points
  * of one byte. */
-typedef struct conventions {
-    locale_t locale;
-    int rounding;
-} conventions;
-
-static bool enter_c_conventions(conventions *previous) {
-    locale_t c = newlocale(LC_ALL_MASK, "C", (locale_t)0);
-    if (!c) return false;
-    *previous = (conventions){uselocale(c), fegetround()};
+static bool run_in_c_conventions(void (*work)(void *context), void *context) {
+    int rounding = fegetround();
     fesetround(FE_TONEAREST);
-    return true;
+    bool has_run = o8_run_in_c_locale(work, context);
+    fesetround(rounding);
+    return has_run;
 }
 
-static void restore(conventions previous) {
-    fesetround(previous.rounding);
-    freelocale(uselocale(previous.locale));
+typedef struct parsing {
+    const char *text;
+    size_t length;
+    json_t *json;
+    json_error_t error;
+    bool starved; /* which Jansson reports as bad syntax */
+} parsing;
+
+static void run_parser(void *context) {
+    parsing *self = context;
+    errno = 0;
+    self->json = json_loadb(self->text, self->length, JSON_REJECT_DUPLICATES, &self->error);
+    self->starved = errno == ENOMEM;
 }
 
 static o8_status parse(const char *text, size_t length, json_t **json) {
-    conventions previous;
-    if (!enter_c_conventions(&previous)) return O8_NO_MEMORY;
-    json_error_t error;
-    errno = 0;
-    *json = json_loadb(text, length, JSON_REJECT_DUPLICATES, &error);
-    bool starved = errno == ENOMEM; /* which Jansson reports as bad syntax */
-    restore(previous);
+    parsing self = {.text = text, .length = length};
+    if (!run_in_c_conventions(run_parser, &self)) return O8_NO_MEMORY;
+    *json = self.json;
     if (*json) return O8_OK;
-    return starved ? O8_NO_MEMORY : O8_REFUSE("the header is not JSON: %s", error.text);
+    return self.starved ? O8_NO_MEMORY : O8_REFUSE("the header is not JSON: %s", self.error.text);
 }
 
 /* When Jansson cannot grow its token buffer it drops a character and goes on, and without a closing
@@ -67,20 +68,31 @@ o8_status o8_parse_json(const char *text, size_t length, json_t **json) {
     return status;
 }
 
+typedef struct printing {
+    const json_t *json;
+    size_t margin, length;
+    char *buffer;
+    bool printed;
+} printing;
+
 /* Measures first: json_dumps() does not notice every failure to grow its buffer. */
+static void run_printer(void *context) {
+    printing *self = context;
+    size_t length = self->length = json_dumpb(self->json, NULL, 0, JSON_COMPACT);
+    self->buffer = length ? malloc(length + 2 * self->margin) : NULL;
+    self->printed = self->buffer && json_dumpb(self->json, self->buffer + self->margin, length,
+                                               JSON_COMPACT) == length;
+}
+
 o8_status o8_print_json(const json_t *json, size_t margin, char **text, size_t *length) {
-    conventions previous;
-    if (!enter_c_conventions(&previous)) return O8_NO_MEMORY;
-    *length = json_dumpb(json, NULL, 0, JSON_COMPACT);
-    char *buffer = *length ? malloc(*length + 2 * margin) : NULL;
-    bool printed = buffer && json_dumpb(json, buffer + margin, *length, JSON_COMPACT) == *length;
-    restore(previous);
-    if (!printed) {
-        free(buffer);
+    printing self = {.json = json, .margin = margin};
+    if (!run_in_c_conventions(run_printer, &self) || !self.printed) {
+        free(self.buffer);
         return O8_NO_MEMORY;
     }
-    memset(buffer, ' ', margin);
-    memset(buffer + margin + *length, ' ', margin);
-    *text = buffer;
+    memset(self.buffer, ' ', margin);
+    memset(self.buffer + margin + self.length, ' ', margin);
+    *text = self.buffer;
+    *length = self.length;
     return O8_OK;
 }

@@ -3,22 +3,13 @@
 #include "src/checkpoint/transfer.h"
 #include "src/struct_size.h"
 
-#include <errno.h>
-#include <fcntl.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 static o8_status read_description(o8_checkpoint *checkpoint, const char *path) {
-    struct stat about;
-    /* Without O_NONBLOCK, opening a pipe would wait for a writer. */
-    checkpoint->file = open(path, O_RDONLY | O_NONBLOCK | O_NOCTTY | O_CLOEXEC);
-    if (checkpoint->file < 0 || fstat(checkpoint->file, &about))
-        return O8_IO_FAILURE("open it", errno);
-    O8_TRY(o8_check_regular(&about));
-    (void)posix_fadvise(checkpoint->file, 0, 0, POSIX_FADV_SEQUENTIAL);
-    uint64_t actual = (uint64_t)about.st_size;
+    uint64_t actual = 0;
+    O8_TRY(o8_open_file(path, &checkpoint->file, &actual));
     O8_TRY(o8_read_header(checkpoint, actual));
     uint64_t expected = checkpoint->data_start + checkpoint->data_bytes;
     if (actual != expected)
@@ -57,7 +48,7 @@ o8_status o8_checkpoint_init(o8_checkpoint **checkpoint, o8_struct_sizes sizes, 
 
 void o8_checkpoint_close(o8_checkpoint *checkpoint) {
     if (!checkpoint) return;
-    if (checkpoint->file >= 0) close(checkpoint->file);
+    if (checkpoint->file >= 0) o8_close_file(checkpoint->file);
     o8_clear_checkpoint(checkpoint);
     free(checkpoint);
 }

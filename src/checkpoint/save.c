@@ -1,5 +1,4 @@
 #include "src/checkpoint/file.h"
-#include "src/checkpoint/replace.h"
 #include "src/checkpoint/transfer.h"
 
 #include <float.h>

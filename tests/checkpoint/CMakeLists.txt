@@ -10,6 +10,10 @@ foreach(backend IN LISTS backends)
   o8_add_suites(o8_tests ${backend} golden load refusals)
 endforeach()
 
+if(WIN32) # ../windows has its tests of files
+  return()
+endif()
+
 # --wrap reaches only what is linked statically. Only the stand-in driver can be made to fail.
 get_target_property(library_type optim8 TYPE)
 if(library_type STREQUAL "STATIC_LIBRARY" AND NOT CMAKE_CROSSCOMPILING)

@@ -1,6 +1,7 @@
 #include "common.h"
 
 #include <dirent.h>
+#include <errno.h>
 #include <fcntl.h>
 #include <ftw.h>
 #include <stdio.h>
@@ -10,9 +11,33 @@
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
+#ifdef _WIN32
+static const char *temporary_folder(void) { return getenv("TEMP") ? getenv("TEMP") : "."; }
+
+static char *mkdtemp(char *pattern) {
+    static unsigned count;
+    char *digits = pattern + strlen(pattern) - 6;
+    do {
+        (void)snprintf(digits, 7, "%06x", ((unsigned)getpid() << 12 ^ count++) & 0xffffff);
+        if (!mkdir(pattern)) return pattern;
+    } while (errno == EEXIST);
+    return NULL;
+}
+
+void *memmem(const void *text, size_t length, const void *part, size_t part_length) {
+    for (size_t at = 0; at + part_length <= length; at++)
+        if (!memcmp((const char *)text + at, part, part_length)) return (char *)text + at;
+    return NULL;
+}
+#else
+static const char *temporary_folder(void) { return getenv("TMPDIR") ? getenv("TMPDIR") : "/tmp"; }
+
+enum { O_BINARY = 0 };
+#endif
+
 static int remove_entry(const char *path, const struct stat *about, int kind, struct FTW *place) {
-    (void)about, (void)kind, (void)place;
-    return remove(path);
+    (void)about, (void)place;
+    return kind == FTW_DP ? rmdir(path) : unlink(path);
 }
 
 static void remove_folder(void *folder) { nftw(folder, remove_entry, 8, FTW_DEPTH | FTW_PHYS); }
@@ -25,8 +50,7 @@ const char *path_in(const char *folder, const char *name) {
 }
 
 const char *new_folder(void) {
-    const char *parent = getenv("TMPDIR");
-    char *folder = (char *)path_in(parent ? parent : "/tmp", "o8-test-XXXXXX");
+    char *folder = (char *)path_in(temporary_folder(), "o8-test-XXXXXX");
     REQUIRE(mkdtemp(folder), "cannot create %s", folder);
     release_later(remove_folder, folder);
     return folder;
@@ -43,7 +67,7 @@ int count_files(const char *folder) {
 
 blob read_file(const char *path) {
     struct stat about;
-    int file = open(path, O_RDONLY);
+    int file = open(path, O_RDONLY | O_BINARY);
     REQUIRE(file >= 0 && !fstat(file, &about), "cannot open %s", path);
     blob contents = {host_alloc((size_t)about.st_size + 1), (size_t)about.st_size};
     REQUIRE_EQUAL(read(file, contents.bytes, contents.size), contents.size);
@@ -53,7 +77,7 @@ blob read_file(const char *path) {
 
 /* Without O_TRUNC, after which ext4 would flush the file on closing it. */
 void write_file(const char *path, blob contents) {
-    int file = open(path, O_WRONLY | O_CREAT, 0644);
+    int file = open(path, O_WRONLY | O_CREAT | O_BINARY, 0644);
     REQUIRE(file >= 0 && !ftruncate(file, (off_t)contents.size), "cannot create %s", path);
     REQUIRE_EQUAL(write(file, contents.bytes, contents.size), contents.size);
     close(file);

@@ -4,6 +4,10 @@
 
 #include "../support/snapshot.h"
 
+#ifdef _WIN32
+void *memmem(const void *text, size_t length, const void *part, size_t part_length);
+#endif
+
 /* An empty directory, removed with its contents when the test ends. */
 const char *new_folder(void);
 const char *path_in(const char *folder, const char *name);

@@ -109,8 +109,10 @@ static const char *const versions[][2] = {{"v1.safetensors", "v1.json"},
                                           {"v2.safetensors", "v2.json"}};
 
 START_TEST(each_version_loads) {
-    const char *fresh = _i == COUNT(versions) - 1 ? getenv("O8_TEST_WRITE_GOLDEN") : NULL;
-    const char *folder = fresh ? fresh : GOLDEN_FOLDER;
+    bool is_latest = _i == COUNT(versions) - 1;
+    const char *fresh = is_latest ? getenv("O8_TEST_WRITE_GOLDEN") : NULL;
+    const char *foreign = is_latest ? getenv("O8_TEST_READ_GOLDEN") : NULL; /* another system's */
+    const char *folder = fresh ? fresh : foreign ? foreign : GOLDEN_FOLDER;
     const char *file = path_in(folder, versions[_i][0]), *values = path_in(folder, versions[_i][1]);
     if (fresh) make_golden(file, values);
     rig *r = golden_rig(false);

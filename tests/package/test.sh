@@ -97,7 +97,19 @@ check_fetch_content() {
     consume FetchContent CXX "file://$work/repository" -DCMAKE_C_FLAGS="$quick" -DO8_CUDA=OFF
 }
 
-(($#)) || set -- symbols pkg_config find_package add_subdirectory fetch_content
+check_without_jansson() {
+    PKG_CONFIG_LIBDIR=$work/none quietly cmake -S "$root" -B bare -G Ninja -DO8_CUDA=OFF \
+        -DCMAKE_BUILD_TYPE=None -DCMAKE_C_FLAGS="$quick"
+    quietly cmake --build bare
+    [[ $(needs bare/liboptim8.so) != *jansson* ]] || die "the library needs Jansson all the same"
+    diff <(nm -D --defined-only -j bare/liboptim8.so) \
+        <(nm -D --defined-only -j "$libraries/liboptim8.so") || die "it has other functions"
+    quietly bare/tools/optim8 doctor
+    [[ $(bare/tools/optim8 inspect any 2>&1) == *"without checkpoints"* ]] ||
+        die "a checkpoint function does not say why it is missing"
+}
+
+(($#)) || set -- symbols pkg_config find_package add_subdirectory fetch_content without_jansson
 for check; do
     say "Package: $check"
     "check_$check"

@@ -24,3 +24,8 @@ target_compile_options(o8_standin PRIVATE -O3 -march=native -fno-sanitize=all -f
                        -fno-semantic-interposition)
 
 add_subdirectory(selftest)
+
+# ../windows/test.sh builds this for Wine. Here it gets the project's warnings and lint.
+add_library(o8_nvcuda OBJECT ../windows/nvcuda.c)
+target_compile_options(o8_nvcuda PRIVATE "-DFUNCTIONS=FORWARD(cuInit)")
+set_target_properties(o8_nvcuda PROPERTIES EXCLUDE_FROM_ALL ON)

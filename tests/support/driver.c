@@ -12,7 +12,7 @@ void require_cuda(const char *file, int line, CUresult result) {
 void open_cuda(void) {
     const char *failure = load_cuda_driver();
     REQUIRE(!failure, "%s", failure);
-    standin = dlsym(dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD), O8_STANDIN_SYMBOL);
+    standin = o8_find_symbol(o8_loaded_driver(), O8_STANDIN_SYMBOL);
 }
 
 CUcontext current_context(void) {

@@ -6,6 +6,12 @@
 #include <math.h>
 #include <optim8/optim8.h>
 
+#if defined(__MINGW32__) && !defined(__clang__)
+#define PRINTF_STYLE gnu_printf
+#else
+#define PRINTF_STYLE printf
+#endif
+
 #define COUNT(table) ((int)(sizeof(table) / sizeof *(table)))
 
 /* The back end under test, from --backend. */
@@ -52,13 +58,13 @@ SRunner *create_runner(void);
 #define REQUIRE_REFUSED(call, ...) REQUIRE_FAILS(call, O8_INVALID_ARGUMENT, __VA_ARGS__)
 
 /* Names the case in hand, for failures and reports. */
-__attribute__((format(printf, 1, 2))) void describe_case(const char *format, ...);
+__attribute__((format(PRINTF_STYLE, 1, 2))) void describe_case(const char *format, ...);
 
 /* Prints a measured figure if O8_TEST_VERBOSE is set. */
-__attribute__((format(printf, 1, 2))) void report(const char *format, ...);
+__attribute__((format(PRINTF_STYLE, 1, 2))) void report(const char *format, ...);
 
-__attribute__((format(printf, 3, 4), noreturn)) void fail_at(const char *file, int line,
-                                                             const char *format, ...);
+__attribute__((format(PRINTF_STYLE, 3, 4), noreturn)) void fail_at(const char *file, int line,
+                                                                   const char *format, ...);
 void require_near(const char *file, int line, const char *what, double actual, double expected,
                   double tolerance);
 void require_at_most(const char *file, int line, const char *what, double actual, double bound);
