@@ -270,6 +270,9 @@ class Config {
     Config &growth_interval(int64_t x) { return put(config_.growth_interval, x); }
     Config &grad_scale_pointer(const float *x) { return put(config_.grad_scale_pointer, x); }
     Config &skip_pointer(const float *x) { return put(config_.skip_pointer, x); }
+    Config &grad_totals_pointer(const o8_grad_totals *x) {
+        return put(config_.grad_totals_pointer, x);
+    }
     Config &all_reduce(o8_all_reduce_fn function, void *context) {
         config_.all_reduce = function;
         return put(config_.all_reduce_context, context);

@@ -153,6 +153,8 @@ START_TEST(config_sets_each_field) {
     ck_assert(c.growth_interval == 8 && c.grad_scale_pointer == &scale && c.skip_pointer == &skip);
     ck_assert(c.all_reduce == reduce && c.all_reduce_context == &context);
     ck_assert(o8_config(Config().skip_nonfinite(true)).skip_nonfinite);
+    const o8_grad_totals totals{};
+    ck_assert(o8_config(Config().grad_totals_pointer(&totals)).grad_totals_pointer == &totals);
     ck_assert(o8_config(Config().zero_grad(true)).zero_grad);
     ck_assert(o8_config(Config().dynamic_loss_scale(true)).dynamic_loss_scale);
 }

@@ -210,7 +210,7 @@ class OptimizerBase : public torch::optim::Optimizer {
     std::vector<Batch> gather() {
         std::vector<Batch> batches;
         bool needs_one_device = o8_config_needs_all_grads(&config_) || config_.grad_scale_pointer ||
-                                config_.skip_pointer;
+                                config_.skip_pointer || config_.grad_totals_pointer;
         const std::vector<Parameter> &parameters = parameters_.list(param_groups_);
         for (const Parameter &parameter : parameters) {
             const at::Tensor grad = checked_grad(parameter);

@@ -49,7 +49,8 @@ struct Layout {
 
     // Whether the tensor's memory is its values, dense and in this shape and order.
     bool holds(const at::Tensor &tensor) const {
-        if (tensor.sizes() != sizes || tensor.is_neg() || tensor._is_zerotensor()) return false;
+        if (!tensor.sizes().equals(sizes) || tensor.is_neg() || tensor._is_zerotensor())
+            return false;
         int64_t stride = 1;
         for (auto dim = order.rbegin(); dim != order.rend(); stride *= sizes[*dim++])
             if (sizes[*dim] > 1 && tensor.strides()[*dim] != stride) return false;

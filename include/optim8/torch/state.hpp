@@ -71,7 +71,7 @@ class ParamState : public torch::optim::OptimizerCloneableParamState<ParamState>
     void fill(const ParamState *from, Moments given, const char *name) {
         std::vector<o8_array> arrays;
         for (auto &[key, array] : given) {
-            TORCH_CHECK(array.sizes() == layout_.sizes, "optim8: ", name, " has shape ",
+            TORCH_CHECK(array.sizes().equals(layout_.sizes), "optim8: ", name, " has shape ",
                         layout_.sizes, ", but its ", key, " has ", array.sizes());
             array = empty_moment().copy_(array);
             arrays.push_back({key.c_str(), array.data_ptr()});
@@ -93,7 +93,7 @@ class ParamState : public torch::optim::OptimizerCloneableParamState<ParamState>
         const char *name = parameter.name.c_str();
         detail::check_supported(weight, name, "weight");
         bind(name); // refuses memory that cannot be read
-        TORCH_CHECK(weight.sizes() == layout_.sizes, "optim8: ", name, " has shape ",
+        TORCH_CHECK(weight.sizes().equals(layout_.sizes), "optim8: ", name, " has shape ",
                     weight.sizes(), ", but its state is for shape ", layout_.sizes);
         const detail::Layout layout = detail::Layout::of(weight);
         if (weight.device() != memory_.device()) *this = moved(weight.device());
@@ -107,7 +107,7 @@ class ParamState : public torch::optim::OptimizerCloneableParamState<ParamState>
     void check_values(const char *name) const {
         const detail::DeviceScope on(memory_.device());
         detail::check(o8_state_check(on.device, bind(name).param(), on.stream));
-        TORCH_CHECK(!idle_momentum.defined() || (idle_momentum.sizes() == layout_.sizes &&
+        TORCH_CHECK(!idle_momentum.defined() || (idle_momentum.sizes().equals(layout_.sizes) &&
                                                  idle_momentum.isfinite().all().item<bool>()),
                     "optim8: ", name,
                     " has an idle_momentum of another shape, or that is not finite");

@@ -39,7 +39,9 @@ class StepState {
 
   private:
     void warn(const o8_step_state &now, int64_t steps) {
-        if (const char *text = o8_alarm_update(&alarm_, &now, steps)) TORCH_WARN("optim8: ", text);
+        const char *text = o8_alarm_update(&alarm_, &now, steps);
+        if (!text) return;
+        TORCH_WARN("optim8: ", text);
     }
 
     o8_alarm alarm_{};
