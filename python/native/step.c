@@ -4,12 +4,16 @@
 /* The caller frees the array. The workspace receives its sizes. */
 static o8_param *params_of(PyObject *list, o8_workspace *workspace) {
     Py_ssize_t count = PyList_Size(list), read = 0;
-    if (count < 1) return (o8_param *)PyErr_Format(PyExc_ValueError, "a step needs parameters");
-    o8_param *params = PyMem_Calloc(count, sizeof *params);
-    if (!params) return (o8_param *)PyErr_NoMemory();
+    o8_param *params = count > 0 ? PyMem_Calloc(count, sizeof *params) : NULL;
+    if (!params) {
+        PyErr_SetString(count > 0 ? PyExc_MemoryError : PyExc_ValueError, "no list of parameters");
+        return NULL;
+    }
     while (read < count && o8py_parse_param(PyList_GetItem(list, read), &params[read])) read++;
-    if (read == count) Py_XDECREF(o8py_result(o8_workspace_describe(workspace, params, count)));
-    if (!PyErr_Occurred()) return params;
+    o8_status status =
+        read == count ? o8_workspace_describe(workspace, params, count) : O8_INVALID_ARGUMENT;
+    if (status == O8_OK) return params;
+    o8py_result(status);
     PyMem_Free(params);
     return NULL;
 }
