@@ -104,14 +104,7 @@ class Optimizer(torch.optim.Optimizer):
     def _refuse_inherited_width(self, group: Group) -> None:
         """A group may ask for another width than the class's. But one that has all our keys got
         them from an optimizer, and its width is likely just that one's default."""
-        has_all_keys = group.keys() >= {
-            "lr",
-            "optim_bits",
-            "codec",
-            "rounding",
-            "seed",
-            "zero_grad",
-        }
+        has_all_keys = group.keys() >= {"lr", "optim_bits", *IN_EVERY_GROUP.intersection(STEP_KEYS)}
         if has_all_keys and self._fixed_bits not in (None, group["optim_bits"]):
             raise ValueError(
                 f"this group has an optimizer's settings, and their optim_bits="
@@ -242,10 +235,8 @@ class Optimizer(torch.optim.Optimizer):
             if _overlay.is_being_prepared():
                 states.update({key: _overlay.with_vacancies(states[key]) for key in keys})
                 groups[0][_step_state.KEY] = _step_state.with_vacancies(words)
-                optional = dict.fromkeys(
-                    [*options_of(self._rule), *IMPLEMENTATION], _overlay.VACANT
-                )
-                groups[:] = [optional | group for group in groups]
+                optional = [*options_of(self._rule), *IMPLEMENTATION]
+                groups[:] = [_overlay.with_vacancies(group, optional) for group in groups]
 
         # The user's hooks come after, and see all of it.
         with self.register_state_dict_post_hook(complete, prepend=True):

@@ -3,6 +3,7 @@ entries over it, and has the result loaded. It raises KeyError for a saved scala
 there, and leaves the optimizer's own entries where the saved run had none."""
 
 import inspect
+from collections.abc import Iterable
 
 import torch
 
@@ -23,9 +24,9 @@ def is_being_prepared() -> bool:
     return callers >= {"_load_optim_state_dict", "_get_optim_state_dict"}
 
 
-def with_vacancies(state: ParamState) -> ParamState:
-    """For the scalars of state that has another width or format."""
-    return dict.fromkeys(SCALARS, VACANT) | state
+def with_vacancies(own: ParamState, keys: Iterable[str] = SCALARS) -> ParamState:
+    """By default, for the scalars of state that has another width or format."""
+    return dict.fromkeys(keys, VACANT) | own
 
 
 def without_vacancies(saved: ParamState) -> ParamState:
