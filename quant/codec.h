@@ -4,6 +4,7 @@
 #define O8_QUANT_CODEC_H
 
 #include "quant/companded.h"
+#include "quant/deep.h"
 #include "quant/dynamic.h"
 #include "quant/format.h"
 #include "quant/linear.h"
@@ -30,15 +31,19 @@ O8_FN o8_u o8_extend(o8_extent *extent, o8_format format, o8_f x) {
     extent->absmax = format.is_signed ? o8_bits(o8_max_abs(o8_from_bits(extent->absmax), x))
                                       : o8_max_u(extent->absmax, o8_bits(x));
     if (format.code == O8_CODE_FLOAT) return o8_bits(o8_flush(x));
-    if (format.code != O8_CODE_RANGE) return o8_bits(x);
-    extent->least_key = o8_min_u(extent->least_key, o8_range_key(x));
-    return o8_range_number(x);
+    if (o8_traits[format.code].uses_least)
+        extent->least_key =
+            o8_min_u(extent->least_key, o8_range_key(format.is_signed ? o8_abs(x) : x));
+    return format.code == O8_CODE_RANGE ? o8_range_number(x) : o8_bits(x);
 }
 
-O8_FN o8_scale o8_choose_range_scale(o8_format format, o8_extent extent, const o8_scale *old) {
+O8_FN o8_scale o8_choose_range_scale(o8_format format, o8_extent extent, const o8_scale *old,
+                                     o8_f eps) {
     /* A smaller root has a subnormal square, which is slow and would never decay to zero. */
     float smallest = format.form == O8_AS_ROOT ? 0x1p-63F : FLT_MIN;
-    o8_u span = o8_range_span(extent.absmax, extent.least_key + 1, smallest);
+    /* Far under eps, a root that is rounded up changes no update. */
+    o8_f significant = format.form == O8_AS_ROOT ? eps * 0x1p-6F : o8_splat(INFINITY);
+    o8_u span = o8_range_span(extent.absmax, extent.least_key, smallest, significant);
     o8_scale scale = old ? o8_steady_range_scale(*old, extent.absmax, span)
                          : o8_range_scale(extent.absmax, span);
     scale.top = o8_scale_unless_tiny(scale.top, extent.absmax, smallest).top;
@@ -47,12 +52,12 @@ O8_FN o8_scale o8_choose_range_scale(o8_format format, o8_extent extent, const o
 }
 
 /* From the extent of a whole block. `old` is its scale before a step, and NULL outside one. */
-O8_FN o8_scale o8_choose_scale(o8_format format, o8_extent extent, const o8_scale *old) {
+O8_FN o8_scale o8_choose_scale(o8_format format, o8_extent extent, const o8_scale *old, o8_f eps) {
     switch (format.code) {
-    case O8_CODE_RANGE: return o8_choose_range_scale(format, extent, old);
+    case O8_CODE_RANGE: return o8_choose_range_scale(format, extent, old, eps);
     case O8_CODE_DYNAMIC: return o8_dynamic_scale(extent.absmax, format.is_signed, old != NULL);
     case O8_CODE_COMPANDED16: return o8_power_of_two_scale(extent.absmax);
-    case O8_CODE_COMPANDED_DEEP: return o8_scale_with_tail(extent.absmax);
+    case O8_CODE_DEEP: return o8_deep_scale(extent.absmax, extent.least_key);
     default: return o8_short_scale(extent.absmax);
     }
 }
@@ -61,6 +66,7 @@ O8_FN o8_encoder o8_encoder_of(o8_format format, o8_scale scale) {
     switch (format.code) {
     case O8_CODE_RANGE: return o8_range_encoder(scale);
     case O8_CODE_LINEAR: return o8_linear_encoder(scale);
+    case O8_CODE_DEEP: return o8_deep_encoder(scale);
     case O8_CODE_DYNAMIC: return o8_dynamic_encoder(scale);
     default: return o8_encoder_to(o8_curve_of(format.code).range, scale);
     }
@@ -78,6 +84,7 @@ O8_FN o8_u o8_encode(o8_format format, o8_u number, o8_encoder encoder, bool in_
     case O8_CODE_FLOAT: return number;
     case O8_CODE_RANGE: return o8_range_encode(number, encoder, dither);
     case O8_CODE_LINEAR: return o8_linear_encode(x, encoder, dither);
+    case O8_CODE_DEEP: return o8_deep_encode(x, encoder, dither);
     case O8_CODE_DYNAMIC: return o8_dynamic_encode(x, gain, format.is_signed, in_step, dither);
     default:
         return o8_companded_encode(x, o8_curve_of(format.code), gain, format.is_signed, dither,
@@ -90,6 +97,7 @@ O8_FN o8_decoder o8_decoder_of(o8_format format, o8_scale scale) {
     switch (format.code) {
     case O8_CODE_RANGE: return o8_range_decoder(scale);
     case O8_CODE_LINEAR: return o8_linear_decoder(scale);
+    case O8_CODE_DEEP: return o8_deep_decoder(scale);
     case O8_CODE_DYNAMIC: return o8_dynamic_decoder(scale);
     default: return o8_companded_decoder(o8_curve_of(format.code), scale);
     }
@@ -100,6 +108,7 @@ O8_FN o8_f o8_decode(o8_format format, o8_u code, o8_decoder decoder) {
     case O8_CODE_FLOAT: return o8_from_bits(code);
     case O8_CODE_RANGE: return o8_range_decode(code, decoder);
     case O8_CODE_LINEAR: return o8_linear_decode(code, decoder);
+    case O8_CODE_DEEP: return o8_deep_decode(code, decoder);
     case O8_CODE_DYNAMIC: return o8_dynamic_decode(code, decoder, format.is_signed);
     default:
         return o8_companded_decode(code >> o8_lane_shift(format.code), o8_curve_of(format.code),

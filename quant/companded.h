@@ -12,25 +12,12 @@ typedef struct o8_curve {
     int dropped_bits; /* of the float's mantissa */
     int sign_bit;     /* of the code; the bits below it are the magnitude */
     float range;      /* |x| * gain at the top of the scale */
-    uint32_t tail;    /* the float's bits that the tail skips, if there is one */
 } o8_curve;
 
-/* A sign is lost if its value rounds to zero, even without bias. So the deep curve's lowest 8
- * binades, its tail, have a quarter of the codes, and it reaches 14 binades below the top. A
- * scale's lowest bit says that its block has the tail; without it, the curve spans 8 binades. */
-enum { O8_TAIL_SHIFT = 2 };
-#define O8_RANGE_WITHOUT_TAIL 247.0F
-
 O8_FN o8_curve o8_curve_of(o8_code code) {
-    o8_curve four_binades = {18, 7, 14.75F, 0};
-    o8_curve deep = {19, 7, 15871, (8U << 23) - (8U << 23 >> O8_TAIL_SHIFT)};
-    o8_curve sixteen_bits = {12, 15, 32768, 0};
-    if (code == O8_CODE_COMPANDED16) return sixteen_bits;
-    return code == O8_CODE_COMPANDED ? four_binades : deep;
-}
-
-O8_FN o8_scale o8_scale_with_tail(o8_u absmax) {
-    return o8_scale_unless_tiny(o8_short_scale(absmax).top | 1U, absmax, O8_SMALLEST_ABSMAX);
+    o8_curve four_binades = {18, 7, 14.75F};
+    o8_curve sixteen_bits = {12, 15, 32768};
+    return code == O8_CODE_COMPANDED16 ? sixteen_bits : four_binades;
 }
 
 /* For the 16-bit code. With a power of two, a value that has not changed keeps its code exactly. */
@@ -45,9 +32,7 @@ O8_FN o8_scale o8_power_of_two_scale(o8_u absmax) {
 O8_FN o8_u o8_companded_encode(o8_f x, o8_curve curve, o8_f gain, bool is_signed, o8_u dither,
                                uint32_t white) {
     o8_u above_one = o8_bits(o8_fma(o8_abs(x), gain, o8_splat(1))) - O8_ONE_BITS;
-    if (curve.tail)
-        above_one -= o8_min_u(above_one - (above_one >> O8_TAIL_SHIFT), o8_splat_u(curve.tail));
-    else if (curve.sign_bit == 7)
+    if (curve.sign_bit == 7)
         dither = o8_select_u(o8_less_i(above_one, o8_splat_u(32U << curve.dropped_bits)),
                              dither + white, dither);
     o8_u fraction = dither << 16 >> (32 - curve.dropped_bits);
@@ -57,18 +42,11 @@ O8_FN o8_u o8_companded_encode(o8_f x, o8_curve curve, o8_f gain, bool is_signed
 }
 
 O8_FN o8_decoder o8_companded_decoder(o8_curve curve, o8_scale scale) {
-    o8_f inverse_range = o8_splat(1 / curve.range);
-    if (!curve.tail) return o8_affine_decoder(scale, inverse_range, 1);
-    o8_mask has_tail = o8_less_i(o8_splat_u(0), scale.top & 1U);
-    o8_decoder decoder = o8_affine_decoder(
-        scale, o8_select(has_tail, inverse_range, o8_splat(1 / O8_RANGE_WITHOUT_TAIL)), 1);
-    decoder.tail = (scale.top & 1U) * curve.tail;
-    return decoder;
+    return o8_affine_decoder(scale, o8_splat(1 / curve.range), 1);
 }
 
 O8_FN o8_f o8_companded_decode(o8_u code, o8_curve curve, o8_decoder decoder) {
     o8_u above_one = (code & ((1U << curve.sign_bit) - 1)) << curve.dropped_bits;
-    if (curve.tail) above_one = o8_min_u(above_one << O8_TAIL_SHIFT, above_one + decoder.tail);
     return o8_with_sign(o8_affine_decode(o8_from_bits(above_one + O8_ONE_BITS), decoder),
                         code << (31 - curve.sign_bit));
 }

@@ -1,6 +1,6 @@
 /* The fraction u in floor(x + u). It runs through index * a + step * b + key for irrational a and
  * b, so that each element's roundings even out within a few steps, which white noise does not do.
- * It depends on the element's index in the whole tensor, never on a thread or a shard. */
+ * The index is the element's in the whole tensor, whatever the thread or shard. */
 #ifndef O8_QUANT_DITHER_H
 #define O8_QUANT_DITHER_H
 

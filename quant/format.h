@@ -32,7 +32,7 @@ typedef enum o8_code {
     O8_CODE_RANGE,
     O8_CODE_LINEAR,
     O8_CODE_COMPANDED,
-    O8_CODE_COMPANDED_DEEP,
+    O8_CODE_DEEP,
     O8_CODE_COMPANDED16,
     O8_CODE_DYNAMIC
 } o8_code;
@@ -42,17 +42,18 @@ typedef struct o8_code_traits {
     int top_bits;    /* the high bits of its scale word that it reads; 0 without scales */
     bool has_step;   /* 16 more bits of scale, in the low half of word O8_STEP_WORD */
     bool uses_least; /* its scale follows the least magnitude too, and not only the largest */
+    bool uses_white; /* its lowest codes are rounded with fresh noise */
 } o8_code_traits;
 
 /* In the order of o8_code. */
 O8_TABLE o8_code_traits o8_traits[] = {
-    {4, 0, false, false},  /* float */
-    {1, 32, true, true},   /* range */
-    {1, 16, false, false}, /* linear */
-    {1, 16, false, false}, /* companded */
-    {1, 32, false, false}, /* companded, deep */
-    {2, 16, false, false}, /* companded, 16 bits */
-    {1, 32, false, false}, /* dynamic */
+    {4, 0, false, false, false},  /* float */
+    {1, 32, true, true, false},   /* range */
+    {1, 16, false, false, false}, /* linear */
+    {1, 16, false, false, true},  /* companded */
+    {1, 32, false, true, false},  /* deep */
+    {2, 16, false, false, false}, /* companded, 16 bits */
+    {1, 32, false, false, false}, /* dynamic */
 };
 
 typedef struct o8_format {
@@ -95,8 +96,7 @@ O8_FN o8_format o8_format_of(o8_kind kind, o8_storage storage) {
     if (kind == O8_SQUARES) return o8_make_format(O8_CODE_RANGE, O8_AS_ROOT, false);
     if (kind == O8_MEAN) return o8_make_format(O8_CODE_LINEAR, O8_AS_RATIO, true);
     if (kind == O8_NORMALIZED) return o8_make_format(O8_CODE_LINEAR, O8_AS_IS, true);
-    return o8_make_format(kind == O8_SUMMAND ? O8_CODE_COMPANDED : O8_CODE_COMPANDED_DEEP, O8_AS_IS,
-                          true);
+    return o8_make_format(kind == O8_SUMMAND ? O8_CODE_COMPANDED : O8_CODE_DEEP, O8_AS_IS, true);
 }
 
 /* The formats of o8_quantize(). */

@@ -9,12 +9,12 @@
 /* Stored with the block. All zero makes every code decode to zero. */
 typedef struct o8_scale {
     o8_u top;  /* a float's bits: the absmax, or a little more */
-    o8_u step; /* range code only: bits between two codes, a multiple of 16 below 2^20 */
+    o8_u step; /* range code only: bits between two codes, as o8_pack_step() can store */
 } o8_scale;
 
 /* What follows from a scale, once for each block. Each code says what the fields hold. */
 typedef struct o8_decoder {
-    o8_u unit, offset, tail;
+    o8_u unit, offset, extra;
 } o8_decoder;
 
 typedef struct o8_encoder {

@@ -24,6 +24,12 @@ O8_FN o8_mask o8_is_nan(o8_f x) {
     return o8_less_i(o8_splat_u(O8_INFINITY_BITS), o8_bits(o8_abs(x)));
 }
 
+O8_FN uint32_t o8_sum_of_lanes(o8_u x) {
+    uint32_t sum = 0;
+    for (int lane = 0; lane < O8_WIDTH; lane++) sum += o8_lane(&x, lane);
+    return sum;
+}
+
 /* Sets O8_WIDTH doubles. */
 O8_FN void o8_add_widened(double *sums, o8_f a, o8_f b) {
     const o8_u first = o8_bits(a);

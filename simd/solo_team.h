@@ -15,6 +15,7 @@ O8_FN int o8_thread_in_team(void) { return 0; }
 
 O8_FN uint32_t o8_team_max(uint32_t value) { return value; }
 O8_FN uint32_t o8_team_min(uint32_t value) { return value; }
+O8_FN uint32_t o8_team_sum(uint32_t value) { return value; }
 O8_FN double o8_team_shift_down(double value, int distance) { return distance ? 0 : value; }
 
 // NOLINTNEXTLINE(readability-non-const-parameter): the builtin writes through it

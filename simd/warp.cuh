@@ -47,6 +47,19 @@ static __device__ __forceinline__ uint32_t o8_half_warp_reduce(uint32_t value, u
     return upper ? of_upper : of_lower;
 }
 
+// These two work within each group of `size` neighbouring lanes.
+template <int size> static __device__ __forceinline__ uint32_t o8_sum_in_group(uint32_t value) {
+#pragma unroll
+    for (int distance = size / 2; distance > 0; distance /= 2)
+        value += __shfl_xor_sync(O8_ALL_LANES, value, distance);
+    return value;
+}
+
+template <int size>
+static __device__ __forceinline__ uint32_t o8_read_in_group(uint32_t value, int lane_modulo_size) {
+    return __shfl_sync(O8_ALL_LANES, value, lane_modulo_size, size);
+}
+
 static __device__ __forceinline__ double o8_warp_shift_down(double value, int distance) {
     return cub::ShuffleDown<32>(value, distance, 31, O8_ALL_LANES);
 }

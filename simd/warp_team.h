@@ -27,6 +27,8 @@ O8_FN uint32_t o8_team_min(uint32_t value) {
                          : o8_half_warp_reduce<o8_minimum>(value, ~0U);
 }
 
+O8_FN uint32_t o8_team_sum(uint32_t value) { return o8_sum_in_group<O8_TEAM>(value); }
+
 O8_FN double o8_team_shift_down(double value, int distance) {
     return o8_warp_shift_down(value, distance);
 }

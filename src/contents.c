@@ -68,6 +68,8 @@ const char *o8_find_flaw_in_doubles(const double *x, size_t count, bool is_signe
 static bool scales_are_sound(const uint32_t *words, size_t count, const o8_formats *formats) {
     int sound = 1;
     for (size_t i = 0; i < count; i++) sound &= words[i] < O8_INFINITY_BITS;
+    if (formats->state[0].code == O8_CODE_DEEP)
+        for (size_t i = 0; i < count; i++) sound &= (words[i] & 0xffffU) <= O8_MOST_EXTRA_BINADES;
     if (!o8_has_step(formats)) return sound;
     size_t stride = (size_t)o8_scale_words(formats);
     for (size_t i = 0; i < count; i += stride) {

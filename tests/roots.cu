@@ -132,8 +132,7 @@ KERNEL check_scales(trial given) {
     Claims claims(given);
     const o8_scale scale = {thread_number() << 16, thread_number() * 16};
     const float top = o8_from_bits(scale.top);
-    const float ranges[] = {127, o8_curve_of(O8_CODE_COMPANDED).range,
-                            o8_curve_of(O8_CODE_COMPANDED_DEEP).range,
+    const float ranges[] = {127, o8_curve_of(O8_CODE_COMPANDED).range, O8_DEEP_RANGE,
                             o8_curve_of(O8_CODE_COMPANDED16).range};
     for (float range : ranges)
         claims.check(EXACT, within(top, O8_SMALLEST_ABSMAX, FLT_MAX),

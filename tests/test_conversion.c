@@ -72,7 +72,10 @@ START_TEST(zero_and_extreme_moments_survive) {
     REQUIRE_OK(o8_state_from_f32(test_device, &s->param, values, 1, NULL));
     array decoded = slot_state(s, "exp_avg_sq");
     REQUIRE_NEAR(array_at(decoded, 0), 1e30, 1e-6);
-    REQUIRE_TRUE(array_at(decoded, 1) >= 1);
+    if (s->options.codec == O8_CODEC_DYNAMIC)
+        REQUIRE_TRUE(array_at(decoded, 1) >= 1); /* it rounds up what it has no code for */
+    else
+        REQUIRE_NEAR(array_at(decoded, 1), 1, formats[_i].tolerance);
     REQUIRE_ALL_NEAR(array_slice(decoded, 2, 898), 0, 0);
     REQUIRE_NEAR(array_at(slot_state(s, "exp_avg"), 0), -1e15, 0.01);
     REQUIRE_ALL_NEAR(array_slice(slot_state(s, "exp_avg"), 1, 899), 0, 0);

@@ -67,7 +67,7 @@ static const struct {
     double decades, dead_scale, most[2];
 } uneven_blocks[] = {{"a dead unit", 0, 1e-9, {0.135, 0.041}},
                      {"rows spread by a decade", 1, 1, {0.12, 0.5}},
-                     {"rows spread by two", 2, 1, {0.36, 0.9}}};
+                     {"rows spread by two", 2, 1, {0.18, 0.9}}};
 
 START_TEST(uneven_blocks_have_the_stated_error) {
     enum { LENGTH = 24 * O8_BLOCK_SIZE, STEPS = 4000, COUNTED = 2000 };
@@ -108,49 +108,127 @@ END_TEST
 
 static const double neighbours[] = {10, 100, 1e3, 1e4};
 
-/* Each block's first element is the large one. The rest get a gradient, steady or noisy, whose size
- * is drawn so that it falls anywhere between two codes. */
-START_TEST(a_large_neighbour_biases_no_rule) {
-    enum { BLOCKS = 4, STEPS = 2000, LENGTH = BLOCKS * O8_BLOCK_SIZE };
-    int index = _i / (2 * COUNT(neighbours));
-    rng noise = {(uint64_t)_i};
-    double ratio = neighbours[_i % COUNT(neighbours)];
-    if (ratio < 1e4) ratio *= pow(3, random_signed(&noise));
-    /* Centered RMSprop divides by the gradient's spread, so it needs one. */
-    o8_options options = variant_options(index);
-    double spread = _i / COUNT(neighbours) % 2 ? 1 : options.centered ? 0.1 : 0;
-    describe_case("%s, ratio %g, spread %g", variants[index].name, ratio, spread);
-    options.state_bits = 8;
+typedef struct beside_leaders {
+    double ratio, spread; /* of the leaders' gradients to the rest's, and of noise to signal */
+    int period;           /* after which the state is cleared; 0 is never */
+    int blocks;
+} beside_leaders;
+
+/* Each block's first element is the large one. Returns how far the rest move, as a share of what
+ * they do with 32-bit state. */
+static double share_moved(o8_options options, beside_leaders h, rng *noise) {
+    enum { STEPS = 2000 };
+    const int length = h.blocks * O8_BLOCK_SIZE;
     options.weight_decay = 0;
     options.lr *= 1e-3; /* LAMB's and LARS's weights would otherwise grow without bound */
+    options.state_bits = 8;
     rig *r = rig_new(CORE);
-    r->mirrored = true;
-    const slot *s = rig_add(r, options, shaped(O8_F32, 1, LENGTH));
+    r->mirrored = !h.period;
+    const slot *s = rig_add(r, options, shaped(O8_F32, 1, length));
+    options.state_bits = 32;
+    const slot *exact = h.period ? rig_add(r, options, shaped(O8_F32, 1, length)) : NULL;
     /* LARS's and LAMB's steps follow the weights' norm. */
-    for (int i = 0; i < LENGTH; i += O8_BLOCK_SIZE) array_put(s->weight, i, 1);
-    double grad[LENGTH];
+    for (size_t k = 0; k < r->count; k++)
+        for (int i = 0; i < length; i += O8_BLOCK_SIZE) array_put(r->slots[k]->weight, i, 1);
+    double *grad = array_read(s->grad);
     for (int step = 0; step < STEPS; step++) {
-        for (int i = 0; i < LENGTH; i++)
-            grad[i] =
-                1e-3 * (i % O8_BLOCK_SIZE ? 1 : ratio) * (1 + spread * 1.7 * random_signed(&noise));
-        array_write(s->grad, grad);
+        for (int i = 0; i < length; i++)
+            grad[i] = 1e-3 * (i % O8_BLOCK_SIZE ? 1 : h.ratio) *
+                      (1 + h.spread * 1.7 * random_signed(noise));
+        for (size_t k = 0; k < r->count; k++) {
+            if (h.period && step % h.period == 0) slot_clear_state(r->slots[k]);
+            array_write(r->slots[k]->grad, grad);
+        }
         rig_step(r);
     }
     const double *weight = array_read(s->weight);
+    const double *right = exact ? array_read(exact->weight) : s->reference->weight;
     double moved = 0, expected = 0;
-    for (int i = 0; i < LENGTH; i++) {
+    for (int i = 0; i < length; i++) {
         if (i % O8_BLOCK_SIZE == 0) continue;
         moved += weight[i];
-        expected += s->reference->weight[i];
+        expected += right[i];
     }
     report("bias %.2f%%", 100 * (moved / expected - 1));
-    REQUIRE_NEAR(moved, expected, 0.03);
+    return moved / expected;
+}
+
+/* Its size is drawn so that the small values fall anywhere between two codes. */
+static double drawn_ratio(int index, rng *noise) {
+    double ratio = neighbours[index % COUNT(neighbours)];
+    return ratio < 1e4 ? ratio * pow(3, random_signed(noise)) : ratio;
+}
+
+START_TEST(a_large_neighbour_biases_no_rule) {
+    int index = _i / (2 * COUNT(neighbours));
+    rng noise = {(uint64_t)_i};
+    /* Centered RMSprop divides by the gradient's spread, so it needs one. */
+    o8_options options = variant_options(index);
+    double spread = _i / COUNT(neighbours) % 2 ? 1 : options.centered ? 0.1 : 0;
+    beside_leaders h = {drawn_ratio(_i, &noise), spread, 0, 4};
+    describe_case("%s, ratio %g, spread %g", variants[index].name, h.ratio, spread);
+    REQUIRE_NEAR(share_moved(options, h, &noise), 1, 0.03);
+}
+END_TEST
+
+static const beside_leaders rough[] = {
+    {1e3, 10, 0, 8}, {1e4, 3, 0, 16}, {1e4, 1, 5, 4}, {1e3, 0.1, 5, 4}};
+
+START_TEST(nor_with_much_noise_or_cleared_state) {
+    int index = _i / COUNT(rough);
+    beside_leaders h = rough[_i % COUNT(rough)];
+    describe_case("%s, ratio %g, spread %g, period %d", variants[index].name, h.ratio, h.spread,
+                  h.period);
+    REQUIRE_NEAR(share_moved(variant_options(index), h, &(rng){(uint64_t)_i}), 1, 0.03);
+}
+END_TEST
+
+/* Rounding noise alone makes a sign less often right, so Lion is tried more closely. */
+START_TEST(lion_keeps_its_pace_in_any_noise) {
+    static const double spreads[] = {3, 6, 10, 30};
+    rng noise = {(uint64_t)_i};
+    beside_leaders h = {drawn_ratio(_i, &noise), spreads[_i / COUNT(neighbours)], 0, 16};
+    describe_case("ratio %g, spread %g", h.ratio, h.spread);
+    REQUIRE_NEAR(share_moved(o8_default_options(O8_LION), h, &noise), 1, 0.03);
+}
+END_TEST
+
+/* One gradient far above the rest leaves a second moment that takes thousands of steps to decay. */
+START_TEST(a_spike_does_not_slow_its_neighbours) {
+    enum { LENGTH = 8 * O8_BLOCK_SIZE, STEPS = 1500 };
+    static const double spikes[] = {1e5, 1e8, 1e12, 1e18};
+    static const o8_rule rules[] = {O8_ADAMW, O8_RMSPROP};
+    const double spike = spikes[_i % 4];
+    const int when = _i / 4 % 2 ? 100 : 0;
+    o8_options options = o8_default_options(rules[_i / 8]);
+    describe_case("%s, %g in step %d", o8_rule_name(options.rule), spike, when + 1);
+    options.weight_decay = 0;
+    options.state_bits = 8;
+    rig *r = rig_new(CORE);
+    r->mirrored = true;
+    const slot *s = rig_add(r, options, shaped(O8_F32, 1, LENGTH));
+    rng noise = {(uint64_t)_i};
+    double grad[LENGTH];
+    for (int step = 0; step < STEPS; step++) {
+        for (int i = 0; i < LENGTH; i++) grad[i] = 1e-3 * (1 + 1.7 * random_signed(&noise));
+        for (int i = 0; i < LENGTH && step == when; i += O8_BLOCK_SIZE) grad[i] = spike;
+        array_write(s->grad, grad);
+        rig_step(r);
+    }
+    double expected = 0;
+    for (int i = 0; i < LENGTH; i++) expected += s->reference->weight[i] / LENGTH;
+    report("bias %.2f%%", 100 * (array_mean(s->weight) / expected - 1));
+    REQUIRE_NEAR(array_mean(s->weight), expected, spike > 1e12 ? 0.045 : 0.03);
+    REQUIRE_OK(o8_state_check(test_device, &s->param, NULL));
 }
 END_TEST
 
 SUITE(histories) {
+    add_test(suite, a_spike_does_not_slow_its_neighbours, 16, LONG);
     add_test(suite, uneven_blocks_have_the_stated_error, 2 * COUNT(uneven_blocks), LONG);
     add_test(suite, a_large_neighbour_biases_no_rule, 2 * COUNT(neighbours) * path_count(), LONG);
+    add_test(suite, nor_with_much_noise_or_cleared_state, COUNT(rough) * path_count(), LONG);
+    add_test(suite, lion_keeps_its_pace_in_any_noise, 4 * COUNT(neighbours), LONG);
     add_test(suite, dither_does_not_resonate_with_a_cycled_data_set, COUNT(periods), LONG);
     add_test(suite, a_silent_element_costs_its_block_a_bounded_error, 1, SLOW);
     add_test(suite, centered_rmsprop_sees_the_variance_of_a_steady_gradient, 2, SLOW);

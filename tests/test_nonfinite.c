@@ -225,7 +225,25 @@ START_TEST(elements_come_back_with_ordinary_updates) {
 }
 END_TEST
 
+/* It has no moments to keep, and so is like any element whose gradient has been zero so far. */
+START_TEST(an_element_left_out_from_the_start_begins_as_an_unused_one) {
+    enum { AWAY = 1000, AFTER = 20 };
+    o8_options options = plain_adamw();
+    options.state_bits = _i ? 8 : 32;
+    rig *r = rig_new(CORE);
+    const slot *s = rig_add(r, options, shaped(O8_F32, 1, 3));
+    array_write(s->grad, (const double[]){NAN, 0, 1});
+    for (int step = 0; step < AWAY; step++) rig_step(r);
+    rig_run(r, 1, AFTER);
+    double way = 0;
+    for (int t = 1; t <= AFTER; t++)
+        way -= 1e-3 * (1 - pow(0.9, t)) * sqrt((1 - pow(0.999, AWAY + t)) / (1 - pow(0.999, t)));
+    for (int i = 0; i < 2; i++) REQUIRE_NEAR(array_at(s->weight, i), way, _i ? 0.01 : 1e-5);
+}
+END_TEST
+
 SUITE(nonfinite) {
+    add_test(suite, an_element_left_out_from_the_start_begins_as_an_unused_one, 2, SLOW);
     add_test(suite, a_step_without_a_finite_gradient_leaves_only_its_count, 4 * path_count(),
              QUICK);
     add_test(suite, one_finite_gradient_makes_a_step, COUNT(lone_places), QUICK);

@@ -19,6 +19,7 @@ typedef struct job {
     o8_dtype dtype;
     settings config;
     bool poisoned; /* the first rank meets a NaN in the second step */
+    int64_t steps_before;
 } job;
 
 /* The ranks run one after another, so a reduction cannot wait for the others. All ranks are instead
@@ -65,6 +66,7 @@ static rig *run_rank(const job *j, int first_row, int rows, exchange *e) {
         const slot *s = rig_add(r, k ? plain_adamw() : j->options, tensor);
         REQUIRE_EQUAL(s->state.bits, j->split.bits);
         draw_part(s->weight, first, k, 0.01);
+        device_write(test_device, s->state.header.data, &j->steps_before, sizeof j->steps_before);
     }
     for (uint64_t step = 1; step <= STEPS; step++) {
         for (uint64_t k = 0; k < TENSORS; k++)
@@ -90,7 +92,7 @@ static int require_same_as_unsplit(const job *j, double tolerance) {
         REQUIRE_EQUAL(rig_step_state(ranks[k]).skipped_steps, j->poisoned);
         for (int t = 0; t < TENSORS; t++) {
             const slot *part = ranks[k]->slots[t], *all = whole->slots[t];
-            REQUIRE_EQUAL(slot_header(part).step, STEPS - j->poisoned);
+            REQUIRE_EQUAL(slot_header(part).step, j->steps_before + STEPS - j->poisoned);
             int64_t first = part->tensor.first_row * part->tensor.row_length,
                     size = part->weight.size;
             for (int i = -1; i < part->state.count && size > 0; i++) {
@@ -115,7 +117,17 @@ START_TEST(shards_get_the_bits_of_the_whole) {
     bool sums = has_sums(j.options.rule);
     j.dtype = sums ? O8_F32 : O8_BF16;
     j.options.codec = _i % 2;
+    /* In a tensor's first steps, rounding depends on the weights of a whole block. */
+    if (j.split.bits == 32 && !sums) j.steps_before = 1024;
     REQUIRE_EQUAL(require_same_as_unsplit(&j, sums ? 1e-5 : 0), sums ? STEPS : 0);
+}
+END_TEST
+
+/* With updates that small, it depends on those of 32 blocks. */
+START_TEST(tiny_updates_get_them_from_cuts_between_tiles) {
+    job j = {.split = {1024, {8, 16, 3}, 3, 0, 8}, .options = plain_adamw(), .dtype = O8_BF16};
+    j.options.lr = 1e-7;
+    REQUIRE_EQUAL(require_same_as_unsplit(&j, 0), 0);
 }
 END_TEST
 
@@ -126,7 +138,8 @@ START_TEST(shards_clip_and_skip_together) {
              o8_default_options(clipped_rules[_i / 2]),
              O8_F32,
              {CONFIG(max_grad_norm, 30), CONFIG(loss_scale, 2)},
-             _i % 2};
+             _i % 2,
+             0};
     describe_case("%s", o8_rule_name(j.options.rule));
     j.options.percentile_clipping = 10;
     REQUIRE_TRUE(require_same_as_unsplit(&j, 1e-5) >= STEPS);
@@ -160,6 +173,7 @@ END_TEST
 
 SUITE(sharding) {
     add_test(suite, shards_get_the_bits_of_the_whole, path_count() * COUNT(splits), QUICK);
+    add_test(suite, tiny_updates_get_them_from_cuts_between_tiles, 1, QUICK);
     add_test(suite, shards_clip_and_skip_together, 2 * COUNT(clipped_rules), QUICK);
     add_test(suite, a_shard_takes_no_sums_alone, LEVEL_COUNT, QUICK);
     add_test(suite, a_failed_reduction_moves_no_weight, LEVEL_COUNT, QUICK);

@@ -2,6 +2,13 @@
 #include "kernels/cpu/apply.h"
 #include "kernels/cpu/kernels.h"
 
+#define DEFINE_SALT(variant, spec)                                                                 \
+    __attribute__((noinline)) O8_CPU_KERNEL salt_##variant(const o8_plan *plan, uint32_t job,      \
+                                                           int64_t first_block, uint32_t *keys) {  \
+        o8_salt_tile(plan, job, first_block, keys, o8_spec_of_##variant());                        \
+    }
+O8_KERNEL_VARIANTS(DEFINE_SALT)
+
 #define DEFINE_CAREFUL(variant, storage)                                                           \
     __attribute__((noinline)) O8_CPU_KERNEL careful_##variant##_##storage(                         \
         const o8_plan *plan, uint32_t job, o8_cursor cursor, o8_waiting_block *block,              \
@@ -13,7 +20,7 @@
 #define DEFINE_KERNEL(name, variant, storage, precisions)                                          \
     O8_CPU_KERNEL name(const o8_plan *plan, uint32_t job, int64_t first_block, int block_count) {  \
         o8_apply(plan, job, first_block, block_count, o8_spec_of_##variant(), precisions,          \
-                 careful_##variant##_##storage);                                                   \
+                 careful_##variant##_##storage, salt_##variant);                                   \
     }
 
 #define DEFINE_GENERAL(name, variant, storage)                                                     \

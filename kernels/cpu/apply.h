@@ -8,6 +8,7 @@
 #define O8_CPU_APPLY_H
 
 #include "kernels/cpu/batch.h"
+#include "kernels/cpu/salt.h"
 #include "kernels/phases/cursor.h"
 #include "kernels/phases/update.h"
 
@@ -20,6 +21,7 @@ typedef struct o8_waiting_chunk {
 
 typedef struct o8_waiting_block {
     o8_waiting_chunk chunk[O8_OWN_CHUNKS];
+    uint32_t key;
     bool has_moved; /* its weights are written already */
 } o8_waiting_block;
 
@@ -34,8 +36,7 @@ O8_FN void o8_apply_carefully(const o8_plan *plan, uint32_t job, o8_cursor curso
     o8_operands operands;
     o8_f k[O8_COEFS];
     o8_load_operands(&operands, k, plan, job, &rule, o8_any_precisions(storage));
-    const o8_scales scales = o8_load_scales(&operands.state, &operands.formats, cursor.block);
-    const o8_decoders decoders = o8_decoders_of(&operands.formats, &scales);
+    const o8_decoders decoders = o8_load_decoders(&operands.state, &operands.formats, cursor.block);
     *extents = o8_empty_extents();
     O8_EACH_CHUNK (chunk, &cursor) {
         const o8_position position = o8_position_of(&cursor, chunk);
@@ -44,7 +45,7 @@ O8_FN void o8_apply_carefully(const o8_plan *plan, uint32_t job, o8_cursor curso
         o8_u dither[O8_PACK] = O8_ZERO;
         o8_load_chunk(elements, &operands, &decoders, position);
         o8_dither_weights(dither, &operands,
-                          o8_dither_of(&operands, O8_WEIGHT_QUANTITY, position.at), position,
+                          o8_weight_dither_of(&operands, block->key, position.at), position,
                           elements);
         *left_out += o8_update_carefully(&rule, &operands, position, elements, weight,
                                          &block->chunk[chunk].state, extents);
@@ -123,12 +124,13 @@ O8_FN bool o8_compute_chunk(const o8_rule_spec *rule, const o8_operands *operand
 
 /* The first loop. False if the block needs the careful update. */
 O8_FN bool o8_compute_block(const o8_rule_spec *rule, const o8_operands *operands, bool specialized,
-                            const o8_cursor *cursor, o8_decoders decoders, o8_dither *dither,
-                            o8_waiting_block *block, o8_extents *extents) {
+                            const o8_cursor *cursor, o8_decoders decoders, o8_waiting_block *block,
+                            o8_extents *extents) {
+    o8_dither dither = o8_weight_dither_of(operands, block->key, cursor->at);
     o8_extents own = o8_empty_extents();
     bool all_finite = true;
     O8_EACH_POSITION(cursor, specialized,
-                     all_finite &= o8_compute_chunk(rule, operands, position, &decoders, dither,
+                     all_finite &= o8_compute_chunk(rule, operands, position, &decoders, &dither,
                                                     &block->chunk[chunk], &own));
     O8_EACH_STATE(o8_scaled_states(&operands->formats), extents->state[s] = own.state[s]);
     o8_mask overflowed = o8_less_u(o8_splat_u(O8_INFINITY_BITS - 1), own.state[0].absmax);
@@ -165,15 +167,18 @@ O8_FN void o8_write_chunk(const o8_rule_spec *rule, const o8_operands *operands,
 }
 
 O8_FN void o8_apply(const o8_plan *plan, uint32_t job, int64_t first_block, int block_count,
-                    o8_rule_spec rule, o8_precisions fixed, o8_careful_fn careful) {
+                    o8_rule_spec rule, o8_precisions fixed, o8_careful_fn careful,
+                    o8_salt_fn salt) {
     o8_operands operands;
     o8_f k[O8_COEFS];
     o8_load_operands(&operands, k, plan, job, &rule, fixed);
     const o8_blocks *state = &operands.state;
     const o8_formats *formats = &operands.formats;
     o8_cursor cursor = o8_cursor_over(state, first_block, block_count);
-    o8_dither weight_dither = o8_dither_of(&operands, O8_WEIGHT_QUANTITY, cursor.at);
-    o8_writer writer = {o8_state_dither_of(&operands, cursor.at), cursor, plan->config.zero_grad};
+    o8_writer writer = {o8_state_dither_of(&operands, 0, cursor.at), cursor,
+                        plan->config.zero_grad};
+    const bool salted = o8_takes_salt(&operands);
+    uint32_t salted_keys[O8_TILE_BLOCKS];
 
     const int batch = o8_batch_of(formats);
     o8_waiting_block blocks[O8_BATCH];
@@ -183,7 +188,10 @@ O8_FN void o8_apply(const o8_plan *plan, uint32_t job, int64_t first_block, int 
     int left_out = 0;
     for (int waiting = 0; waiting > 0 || cursor.blocks_left > 0;) {
         const int count = o8_at_most(cursor.blocks_left, batch);
-        const o8_scales old_scales = o8_load_batch_scales(state, formats, cursor.block, count);
+        if (salted && count > 0 && cursor.block % O8_TILE_BLOCKS == 0)
+            salt(plan, job, cursor.block, salted_keys);
+        const o8_unpacked_scales old_scales =
+            o8_unpack_scales(formats, o8_load_batch_scales(state, formats, cursor.block, count));
         const o8_decoders decoders = o8_decoders_of(formats, &old_scales);
 
         /* Each block of this batch takes the room of one of the batch before. */
@@ -193,6 +201,7 @@ O8_FN void o8_apply(const o8_plan *plan, uint32_t job, int64_t first_block, int 
             if (lane < waiting) {
                 const o8_encoders of_block = o8_broadcast_encoders(&encoders, lane);
                 o8_store_scales(state, formats, writer.cursor.block, &scales, lane);
+                writer.state_dither.white = o8_white_of(block->key);
                 O8_EACH_POSITION(
                     &writer.cursor, fixed.is_specialized,
                     o8_write_chunk(&rule, &operands, &writer, block, chunk, position, &of_block));
@@ -202,15 +211,16 @@ O8_FN void o8_apply(const o8_plan *plan, uint32_t job, int64_t first_block, int 
                 extents[lane] = o8_empty_extents();
                 continue;
             }
-            block->has_moved = !o8_compute_block(&rule, &operands, fixed.is_specialized, &cursor,
-                                                 o8_broadcast_decoders(&decoders, lane),
-                                                 &weight_dither, block, &extents[lane]);
+            block->key = salted ? salted_keys[cursor.block % O8_TILE_BLOCKS] : operands.keys.block;
+            block->has_moved =
+                !o8_compute_block(&rule, &operands, fixed.is_specialized, &cursor,
+                                  o8_broadcast_decoders(&decoders, lane), block, &extents[lane]);
             if (!O8_LIKELY(!block->has_moved))
                 careful(plan, job, cursor, block, &extents[lane], &left_out);
             o8_next_block(&cursor);
         }
         const o8_extents of_each = o8_extents_of_each(formats, extents);
-        encoders = o8_choose_scales(&scales, formats, &of_each, &old_scales);
+        encoders = o8_choose_scales(&scales, formats, &of_each, &old_scales, k[O8_EPS]);
         waiting = count;
     }
     o8_report_left_out(plan, &plan->jobs[job], left_out);

@@ -54,7 +54,7 @@ O8_FN o8_decoders o8_broadcast_decoders(const o8_decoders *batch, int lane) {
     O8_EACH_STATE(O8_MAX_STATES,
                   one.state[s] = (o8_decoder){o8_broadcast(&batch->state[s].unit, lane),
                                               o8_broadcast(&batch->state[s].offset, lane),
-                                              o8_broadcast(&batch->state[s].tail, lane)});
+                                              o8_broadcast(&batch->state[s].extra, lane)});
     return one;
 }
 

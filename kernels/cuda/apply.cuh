@@ -2,11 +2,13 @@
 // This is the body of every o8_apply_ kernel that kernels/phases/catalog.h names.
 //
 // A thread block takes a tile, and each team of threads takes some of its blocks, one in each turn
-// of the loop. Nothing is shared but the team's extents. docs/architecture.md says how to tune it.
+// of the loop. In it nothing is shared but the team's extents. docs/architecture.md says how to
+// tune it.
 #ifndef O8_CUDA_APPLY_CUH
 #define O8_CUDA_APPLY_CUH
 
 #include "kernels/cuda/layout.cuh"
+#include "kernels/cuda/salt.cuh"
 #include "kernels/phases/update.h"
 
 enum { O8_TEAM_BLOCKS = O8_WARP_BLOCKS / (O8_WARP_SIZE / O8_TEAM) };
@@ -25,10 +27,13 @@ O8_FN void o8_take_block(o8_walk &walk) {
     walk.length = (int)o8_computed_once(length);
 }
 
-O8_FN void o8_begin_walk(o8_walk &walk, const o8_job &job, int64_t warp_block,
-                         o8_precisions fixed) {
+O8_FN o8_cursor o8_blocks_of_team(const o8_job &job, int64_t warp_block) {
     unsigned team = threadIdx.x % O8_WARP_SIZE / O8_TEAM;
-    walk.cursor = o8_cursor_over(&job.state, warp_block + team * O8_TEAM_BLOCKS, O8_TEAM_BLOCKS);
+    return o8_cursor_over(&job.state, warp_block + team * O8_TEAM_BLOCKS, O8_TEAM_BLOCKS);
+}
+
+O8_FN void o8_begin_walk(o8_walk &walk, const o8_job &job, o8_cursor blocks, o8_precisions fixed) {
+    walk.cursor = blocks;
     walk.regular = fixed.is_specialized;
     walk.interleaved = o8_writes_floats(fixed.storage, walk.operands.weight);
     walk.start = walk.regular ? (int)o8_computed_once(o8_regular_start(walk.interleaved)) : 0;
@@ -118,8 +123,8 @@ O8_FN o8_extents o8_update_chunk(const o8_rule_spec *rule, const o8_operands &op
     return extents;
 }
 
-// Returns how many elements were left out.
-O8_FN int o8_update_blocks(const o8_rule_spec *rule, o8_walk walk) {
+// `block_keys` is as o8_salt_blocks() gives it. Returns how many elements were left out.
+O8_FN int o8_update_blocks(const o8_rule_spec *rule, o8_walk walk, uint32_t block_keys) {
     const o8_operands &operands = walk.operands;
     const o8_formats *formats = &operands.formats;
     int left_out = 0;
@@ -132,15 +137,17 @@ O8_FN int o8_update_blocks(const o8_rule_spec *rule, o8_walk walk) {
 
         // Start every load of the turn.
         o8_fetched_chunk fetched[O8_OWN_CHUNKS];
-        o8_scales old_scales = O8_ZERO;
-        if (takes_part) old_scales = o8_load_scales(&operands.state, formats, 0);
+        o8_scales stored = O8_ZERO;
+        if (takes_part) stored = o8_load_scales(&operands.state, formats, 0);
         O8_EACH_OWN_CHUNK (chunk, position, walk)
             o8_fetch_chunk(&fetched[chunk], &operands, position);
         if (!walk.regular) o8_prefetch_next_block(walk);
 
         // Update, and write the weights.
+        const o8_unpacked_scales old_scales = o8_unpack_scales(formats, stored);
         const o8_decoders decoders = o8_decoders_of(formats, &old_scales);
-        const o8_dither dither = o8_dither_of(&operands, O8_WEIGHT_QUANTITY, first);
+        const uint32_t key = o8_read_in_group<O8_TEAM>(block_keys, walk.cursor.blocks_left);
+        const o8_dither dither = o8_weight_dither_of(&operands, key, first);
         o8_pending pending[O8_OWN_CHUNKS];
         o8_extents extents = o8_empty_extents();
         O8_EACH_OWN_CHUNK (chunk, position, walk)
@@ -151,9 +158,10 @@ O8_FN int o8_update_blocks(const o8_rule_spec *rule, o8_walk walk) {
         // Choose the block's scales, and write its state.
         o8_scales scales;
         extents = o8_extents_of_team(formats, extents);
-        const o8_encoders encoders = o8_choose_scales(&scales, formats, &extents, &old_scales);
+        const o8_encoders encoders =
+            o8_choose_scales(&scales, formats, &extents, &old_scales, operands.k[O8_EPS]);
         if (takes_part) o8_store_scales(&operands.state, formats, 0, &scales, 0);
-        const o8_state_dither state_dither = o8_state_dither_of(&operands, first);
+        const o8_state_dither state_dither = o8_state_dither_of(&operands, key, first);
         O8_EACH_OWN_CHUNK (chunk, position, walk)
             o8_store_state(&operands.state, formats, position, &pending[chunk], &encoders,
                            o8_state_dither_after(state_dither, chunk * O8_TEAM * O8_CHUNK));
@@ -170,15 +178,20 @@ O8_FN void o8_apply(const o8_tile_launch &launch, o8_rule_spec rule, o8_precisio
     o8_walk walk;
     if (!plan.decisions[work.job].skip) {
         o8_load_operands(&walk.operands, k, &plan, work.job, &rule, fixed);
-        o8_begin_walk(walk, job, work.first_block, fixed);
-        o8_report_left_out(&plan, &job, o8_update_blocks(&rule, walk));
+        const o8_cursor blocks = o8_blocks_of_team(job, work.first_block);
+        uint32_t block_keys = walk.operands.keys.block;
+        if (o8_takes_salt(&walk.operands))
+            block_keys = o8_salt_blocks(&rule, walk.operands, blocks);
+        o8_begin_walk(walk, job, blocks, fixed);
+        o8_report_left_out(&plan, &job, o8_update_blocks(&rule, walk, block_keys));
     }
     if (!plan.config.zero_grad) return;
 
     // Each thread zeroes the gradients that it has read itself.
     o8_load_operands(&walk.operands, k, &plan, work.job, &rule, fixed);
+    o8_begin_walk(walk, job, o8_blocks_of_team(job, work.first_block), fixed);
     O8_NO_UNROLL
-    for (o8_begin_walk(walk, job, work.first_block, fixed); walk.length > 0; o8_walk_on(walk))
+    for (; walk.length > 0; o8_walk_on(walk))
         O8_EACH_OWN_CHUNK (chunk, position, walk) o8_zero_grad(&walk.operands, position);
 }
 

@@ -6,7 +6,7 @@
 
 enum {
     O8_WARP_SIZE = 32,
-    O8_WARPS = 4, /* in a thread block; they never communicate */
+    O8_WARPS = 4, /* in a thread block; they share only the salt of a tensor's first steps */
     O8_THREADS = O8_WARPS * O8_WARP_SIZE,
 
     /* Applying and converting split a tile among the warps, so that small steps still fill the

@@ -33,10 +33,11 @@ O8_FN int o8_admit(const o8_formats *formats, o8_f *value, o8_f eps, o8_f *numbe
 }
 
 O8_FN void o8_encode_block(const o8_blocks *state, const o8_formats *formats,
-                           const o8_cursor *cursor, const o8_pending *pending, o8_extents extents) {
+                           const o8_cursor *cursor, const o8_pending *pending, o8_extents extents,
+                           o8_f eps) {
     o8_scales scales;
     extents = o8_extents_of_team(formats, extents);
-    const o8_encoders encoders = o8_choose_scales(&scales, formats, &extents, NULL);
+    const o8_encoders encoders = o8_choose_scales(&scales, formats, &extents, NULL, eps);
     o8_store_scales(state, formats, cursor->block, &scales, 0);
     O8_EACH_CHUNK (chunk, cursor)
         o8_store_state(state, formats, o8_position_of(cursor, chunk), &pending[chunk], &encoders,
@@ -66,7 +67,7 @@ O8_FN void o8_encode_blocks(const o8_conversion *conversion, const o8_formats *f
                 o8_stage_state(&pending[chunk], &extents, formats, i, number);
             }
         }
-        if (writes) o8_encode_block(&state, formats, &cursor, pending, extents);
+        if (writes) o8_encode_block(&state, formats, &cursor, pending, extents, eps);
     }
     if (rejected && conversion->rejected) o8_atomic_add(conversion->rejected, (uint64_t)rejected);
 }
@@ -92,8 +93,7 @@ O8_FN void o8_decode_blocks(const o8_conversion *conversion, const o8_formats *f
     O8_EACH_STATE(O8_MAX_STATES, plain[s] = o8_plain_floats(conversion->plain[s].data,
                                                             conversion->plain[s].dtype));
     O8_EACH_BLOCK (&cursor) {
-        o8_scales scales = o8_load_scales(&state, formats, cursor.block);
-        o8_decoders decoders = o8_decoders_of(formats, &scales);
+        o8_decoders decoders = o8_load_decoders(&state, formats, cursor.block);
         O8_EACH_CHUNK (chunk, &cursor) {
             o8_position position = o8_position_of(&cursor, chunk);
             o8_f value[O8_PACK][O8_MAX_STATES] = O8_ZERO;

@@ -93,7 +93,7 @@ O8_FN void o8_decide_job(const o8_plan *plan, uint32_t job_index, bool final) {
     }
 
     const o8_options *options = &plan->options[job->options];
-    const o8_step_info info = {options, job->header->step + 1};
+    const o8_step_info info = {options, job->header->step + 1, (o8_storage)job->storage};
     double scale = verdict.grad_scale;
     /* A shard that sits out still records the whole tensor's norm, as the others do. */
     if (job->history)

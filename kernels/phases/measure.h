@@ -16,8 +16,7 @@ O8_FN void o8_measure_rule_as(const o8_plan *plan, uint32_t job_index, int64_t f
     o8_accumulators second = O8_ZERO;
     o8_cursor cursor = o8_cursor_over(&operands.state, first_block, O8_TILE_BLOCKS);
     O8_EACH_BLOCK (&cursor) {
-        o8_scales scales = o8_load_scales(&operands.state, &operands.formats, cursor.block);
-        o8_decoders decoders = o8_decoders_of(&operands.formats, &scales);
+        o8_decoders decoders = o8_load_decoders(&operands.state, &operands.formats, cursor.block);
         O8_EACH_CHUNK (chunk, &cursor) {
             o8_position position = o8_position_of(&cursor, chunk);
             o8_element elements[O8_PACK];

@@ -63,18 +63,16 @@ O8_FN int o8_update_carefully(const o8_rule_spec *rule, const o8_operands *opera
 }
 
 /* For the chunk that starts at element `at` of the job. */
-O8_FN o8_dither o8_dither_of(const o8_operands *operands, int quantity, int64_t at) {
-    bool of_weight = quantity == O8_WEIGHT_QUANTITY;
-    return o8_dither_from(quantity, operands->keys.phase[quantity],
-                          operands->first_index + (uint32_t)at,
-                          of_weight ? o8_dither_base(&operands->weight) : O8_DITHER_PLUS_128);
+O8_FN o8_dither o8_weight_dither_of(const o8_operands *operands, uint32_t block_key, int64_t at) {
+    return o8_dither_from(O8_WEIGHT_QUANTITY, block_key, operands->first_index + (uint32_t)at,
+                          o8_dither_base(&operands->weight));
 }
 
 /* What o8_store_floats() takes for the chunk's weights. */
 O8_FN void o8_dither_weights(o8_u *values, const o8_operands *operands, o8_dither dither,
                              o8_position position, const o8_element *elements) {
     if (!o8_is_dithered(&operands->weight)) return;
-    if (O8_WIDTH > 1 && !operands->keys.gradient_mixer) { /* on a GPU a branch would cost as much */
+    if (O8_WIDTH > 1 && !o8_is_young(&operands->keys)) { /* on a GPU a branch would cost as much */
         O8_EACH_VECTOR (i) values[i] = o8_dither_at(dither, position, i);
         return;
     }
@@ -83,11 +81,16 @@ O8_FN void o8_dither_weights(o8_u *values, const o8_operands *operands, o8_dithe
                                        o8_bits(elements[i].grad) * operands->keys.gradient_mixer);
 }
 
-O8_FN o8_state_dither o8_state_dither_of(const o8_operands *operands, int64_t at) {
-    o8_state_dither dither = {true,
-                              operands->keys.white,
-                              {o8_dither_of(operands, 0, at), o8_dither_of(operands, 1, at),
-                               o8_dither_of(operands, 2, at)}};
+O8_FN uint32_t o8_white_of(uint32_t block_key) { return block_key >> 16; }
+
+O8_FN o8_state_dither o8_state_dither_of(const o8_operands *operands, uint32_t block_key,
+                                         int64_t at) {
+    o8_state_dither dither;
+    dither.in_step = true;
+    dither.white = o8_white_of(block_key);
+    O8_EACH_STATE(O8_MAX_STATES, dither.state[s] = o8_dither_from(
+                                     s, operands->keys.state_phase[s],
+                                     operands->first_index + (uint32_t)at, O8_DITHER_PLUS_128));
     return dither;
 }
 

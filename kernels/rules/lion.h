@@ -16,6 +16,12 @@ O8_HOOK_FN void o8_lion_defaults(o8_options *options) {
 O8_HOOK_FN void o8_lion_prepare(double *k, const o8_step_info *info) {
     o8_set_average(k + O8_LION_BETA1, info->options->beta1);
     o8_set_average(k + O8_LION_BETA2, info->options->beta2);
+    /* On a logarithmic grid the even dither shrinks a value by a 24th of the squared spacing in
+     * each step, which is this much where a binade has 8 codes. It would weaken the momentum
+     * against the gradient, so it is put back. */
+    const double shrinkage = 0x1.6p-12;
+    if (info->storage == O8_STORE_ADAPTIVE)
+        k[O8_LION_BETA2] += fmin(shrinkage, k[O8_LION_BETA2 + 1] / 25);
 }
 
 O8_HOOK_FN o8_f o8_lion_update(o8_element *element, const o8_f *k, unsigned with) {

@@ -25,6 +25,7 @@ typedef struct o8_element {
 typedef struct o8_step_info {
     const o8_options *options;
     int64_t step; /* the one being taken, from 1 */
+    o8_storage storage;
 } o8_step_info;
 
 typedef struct o8_rule_spec {

@@ -175,6 +175,16 @@ void slot_randomize(const slot *s, rng *r, double scale) {
     copy_to_master(s);
 }
 
+static void clear(o8_buffer buffer) {
+    device_write(test_device, buffer.data, host_alloc(buffer.bytes), buffer.bytes);
+}
+
+void slot_clear_state(const slot *s) {
+    for (int i = 0; i < s->state.count; i++) clear(s->state.values[i]);
+    clear(s->state.scales);
+    clear(s->state.header);
+}
+
 o8_state_header slot_header(const slot *s) {
     o8_state_header header;
     REQUIRE_OK(o8_state_read_header(s->weight.device, &s->state, &header, NULL));

@@ -76,6 +76,9 @@ o8_step_state rig_step_state(const rig *r);
 void slot_fill(const slot *s, double weight);
 void slot_randomize(const slot *s, rng *r, double scale);
 
+/* As a new optimizer would have it. A residual is part of the weights, and stays. */
+void slot_clear_state(const slot *s);
+
 o8_state_header slot_header(const slot *s);
 
 /* The state array of this name, decoded to fp32. */
