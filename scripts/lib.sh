@@ -81,14 +81,18 @@ build() {
         die "could not build $target in build/$name"
 }
 
-# python_tools NAME: prints the folder of a virtual environment that holds the packages pinned in
-# scripts/requirements/NAME.txt.
+site_packages() { "$1/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))'; }
+
+# python_tools NAME [BASE]: prints the folder of a virtual environment that holds the packages pinned
+# in scripts/requirements/NAME.txt. It also sees those of the environment BASE.
 python_tools() {
-    local pins=$root/scripts/requirements/$1.txt venv=$root/build/venv-$1
+    local pins=$root/scripts/requirements/$1.txt venv=$root/build/venv-$1 base=
+    [[ -z ${2:-} ]] || base=$(python_tools "$2") || return
     if ! cmp -s "$pins" "$venv/pins.txt"; then
         python3 -c 'import ensurepip' 2>/dev/null || need_packages python3-venv
         say "Installing ${pins#"$root"/} into ${venv#"$root"/}"
         quietly python3 -m venv --clear "$venv" || die "could not create $venv"
+        [[ -z $base ]] || site_packages "$base" >"$(site_packages "$venv")/$2.pth"
         quietly "$venv/bin/pip" install --no-compile -r "$pins" || die "could not install $pins"
         cp "$pins" "$venv/pins.txt"
     fi

@@ -59,25 +59,27 @@ def read_examples(args: argparse.Namespace) -> tuple[Examples, Examples]:
 
 def make_trainer(args: argparse.Namespace, folder: Path, stop: int) -> transformers.Trainer:
     training, held_out = read_examples(args)
+    settings = transformers.TrainingArguments(
+        output_dir=str(folder),
+        learning_rate=args.lr,
+        max_steps=args.steps,
+        per_device_train_batch_size=2,
+        per_device_eval_batch_size=2,
+        weight_decay=0.01,
+        logging_steps=5,
+        save_strategy="no",
+        dataloader_pin_memory=torch.cuda.is_available(),
+        disable_tqdm=True,
+        report_to=[],
+    )
     return transformers.Trainer(
         model=transformers.AutoModelForCausalLM.from_pretrained(args.model),
-        args=transformers.TrainingArguments(
-            output_dir=str(folder),
-            max_steps=args.steps,
-            per_device_train_batch_size=2,
-            per_device_eval_batch_size=2,
-            weight_decay=0.01,
-            logging_steps=5,
-            save_strategy="no",
-            dataloader_pin_memory=torch.cuda.is_available(),
-            disable_tqdm=True,
-            report_to=[],
-        ),
+        args=settings,
         train_dataset=training,
         eval_dataset=held_out,
         callbacks=[StopAt(stop)],
-        # The one line that optim8 needs. Trainer takes the learning rate from here.
-        optimizer_cls_and_kwargs=(getattr(optim8, args.optimizer), {"lr": args.lr}),
+        # The one line that optim8 needs.
+        optimizer_cls_and_kwargs=optim8.for_trainer(getattr(optim8, args.optimizer), settings),
     )
 
 

@@ -13,6 +13,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.utils.hooks import RemovableHandle
 
 from ._optimizer import Optimizer
+from ._overrides import index_among, with_overrides
 from ._sharding import is_replica
 from ._stepper import Index, check_steps_alone, indices_in, name_of, params_in
 from ._ties import ties_in
@@ -144,7 +145,8 @@ class step_in_backward:  # noqa: N801 - used like a function, as torch.no_grad i
         with self._lock:
             self._check(index, param)
             self._steps[index] += 1
-            optimizer._stepper.step_one(optimizer.param_groups, optimizer.state, index)
+            groups = with_overrides(optimizer.param_groups, optimizer._rule)
+            optimizer._stepper.step_one(groups, optimizer.state, index_among(groups, index))
         param.grad = None
         # Schedulers would warn that they ran before any step.
         optimizer.__dict__["_opt_called"] = True

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, overload
 
 import torch
 
-from . import _overlay, _state_dict, _step_state
+from . import _engines, _overlay, _state_dict, _step_state
 from ._entries import read_header, restore_description, split
 from ._keywords import (
     IMPLEMENTATION,
@@ -19,6 +19,7 @@ from ._keywords import (
     refuse_unsupported,
 )
 from ._options import GroupOptions, check_step_options, simplified
+from ._overrides import with_overrides
 from ._state_dict import Loaded, StateDict, Target
 from ._stepper import Index, Stepper, name_of, params_in
 
@@ -38,6 +39,7 @@ class Optimizer(torch.optim.Optimizer):
     # Under step_in_backward: how often each parameter was stepped since the last step().
     _steps_in_backward: Counter[Index] | None = None
     _decay_is_in_doubt = False
+    _has_engine: bool | None = None  # one that hands over plain shards. None until the first step
 
     def __init__(self, params: Params, **given: Any) -> None:  # noqa: ANN401
         if not given.pop("adam_w_mode", True) and given.setdefault("decoupled_weight_decay", False):
@@ -73,8 +75,8 @@ class Optimizer(torch.optim.Optimizer):
                 "GradScaler and a trainer's clipping come too late under step_in_backward, which "
                 "has already stepped with the gradients as they were, scaled or not"
             )
-        if self.defaults.get("fused"):
-            return True
+        if self.defaults.get("fused"):  # it would hand over only this rank's flag
+            return not _engines.is_under_fsdp1(params_in(self.param_groups))
         if self._has_main_grad():
             raise ValueError(
                 "GradScaler and a trainer's clipping do not see main_grad: use the options "
@@ -90,6 +92,8 @@ class Optimizer(torch.optim.Optimizer):
         """Gets the parameters that are about to be set up: before their first step, and again
         after a load or any change that outdates their bindings. Nothing has been written yet, so
         it may refuse them, or edit `param_groups` in place."""
+        if self._has_engine is False:  # one may have taken over since
+            self._has_engine = _engines.check_engine(self._rule, self.param_groups, True)
 
     def _say_which_decay(self, group: Group) -> None:
         if self._decay_is_in_doubt and group["weight_decay"]:
@@ -174,7 +178,9 @@ class Optimizer(torch.optim.Optimizer):
         grad_scale, found_inf = self.__dict__.get("grad_scale"), self.__dict__.get("found_inf")
         if found_inf is not None and grad_scale is None and self._has_main_grad():
             raise ValueError("GradScaler.unscale_() has left main_grad scaled: use loss_scale")
-        groups = self.param_groups
+        groups = with_overrides(self.param_groups, self._rule)
+        if self._has_engine is not False:
+            self._has_engine = _engines.check_engine(self._rule, groups, self._has_engine is None)
         self._stepper.step(groups, self.state, self._before_first_step, grad_scale, found_inf)
 
     def _step_field(self, name: str, dtype: torch.dtype) -> torch.Tensor:
@@ -206,7 +212,8 @@ class Optimizer(torch.optim.Optimizer):
     @property
     def loss_scale(self) -> torch.Tensor:
         """The factor for the next loss, under the options `loss_scale` and `dynamic_loss_scale`."""
-        first = self._stepper.options_of(self.param_groups, 0).first_loss_scale()
+        groups = with_overrides(self.param_groups, self._rule)
+        first = self._stepper.options_of(groups, 0).first_loss_scale()
         current = self._step_field("loss_scale", torch.float32)
         if not self.param_groups[0]["dynamic_loss_scale"]:
             return current.fill_(first)
@@ -231,6 +238,8 @@ class Optimizer(torch.optim.Optimizer):
             words = self._prepare_to_save()
             # The next step may add or drop entries, perhaps while a thread is saving these.
             states.update({key: dict(states[key]) for key in keys})
+            if _engines.is_under_fsdp1(params_in(self.param_groups)):
+                states.update(_state_dict.decoded_on_cpu(self, groups))
             groups[0][_step_state.KEY] = _step_state.packed(words, map(states.get, keys))
             if _overlay.is_being_prepared():
                 states.update({key: _overlay.with_vacancies(states[key]) for key in keys})

@@ -9,6 +9,7 @@ import torch
 
 from ._keywords import ARRAYS, IMPLEMENTATION, MEANINGS, Options, Params, fixed_in, options_of
 from ._optimizer import Optimizer
+from ._trainer_arguments import left_out_by_trainer
 
 # The class's name, its positional arguments after lr, and its summary. The order is that of
 # torch.optim, or else of bitsandbytes. A rule that is not here takes only lr by position.
@@ -100,7 +101,8 @@ def _define(base: type[Optimizer], rule: str, bits: int | None) -> type[Optimize
 
     def __init__(self: Optimizer, *args: object, **keywords: object) -> None:  # noqa: N807
         try:
-            _, *given = signature.bind(self, *args, **keywords).arguments.items()
+            passed = signature.bind_partial(self, *args, **keywords).arguments
+            _, *given = signature.bind(**left_out_by_trainer(type(self)) | passed).arguments.items()
         except TypeError as error:
             raise TypeError(f"{type(self).__name__}: {error}") from None
         Optimizer.__init__(self, **dict(given))

@@ -12,6 +12,7 @@ from ._entries import ParamState
 from ._geometry import Geometry, check_memory
 from ._keywords import ARRAYS, IMPLEMENTATION, STEP_KEYS, Group, options_of
 from ._options import GroupOptions, check_step_options
+from ._overrides import overrides_in
 from ._sharding import as_dtensor, local
 from ._state import Layout, decoded
 from ._stepper import indices_in, name_of
@@ -134,18 +135,33 @@ def load(into: "Optimizer", saved: StateDict) -> Loaded:
     check_step_options(options)
 
     states = {key: state for key, state in saved["state"].items() if key not in keys}
-    arrived = {}
+    arrived, overrides = {}, overrides_in(groups, rule)
     for number, key, param, name in _each_param(groups, merged):
         if key in of_params and param.numel():
-            layout = Layout(Geometry.of(param, name), options[number], rule)
+            group = merged[number] | overrides.get(id(param), {})
+            own = GroupOptions(rule, group) if id(param) in overrides else options[number]
+            layout = Layout(Geometry.of(param, name), own, rule)
             current = into.state.get(param, {})
             state = arrived[key] = _overlay.saved_part(of_params[key], current, layout)
             if _bitsandbytes_format.is_state(state):
-                state = _bitsandbytes_format.import_state(state, param, layout, merged[number])
+                state = _bitsandbytes_format.import_state(state, param, layout, group)
             states[param] = _loaded_state(state, current, layout)
     if census and into.state:  # such loaders give the optimizer state first
         census.check_arrival(_step_state.Census.of(arrived.values()))
     return Loaded(merged, states, step_state)
+
+
+@torch.no_grad()
+def decoded_on_cpu(optimizer: "Optimizer", packed: list[Group]) -> dict[Any, ParamState]:
+    """The states that have codes, as values. FSDP1 takes every array for one of the parameter's
+    shape, gathers them into one dtype, and moves them to its device as it needs them."""
+    states = {}
+    for _, key, param, name in _each_param(optimizer.param_groups, packed):
+        own, callers = entries.split(optimizer.state.get(param, {}), optimizer._rule)
+        if entries.has_codes(own):
+            values = decoded(own, Geometry.of(param, name), optimizer._rule)
+            states[key] = {entry: value.cpu() for entry, value in values.items()} | callers
+    return states
 
 
 def _group_for_torch(group: Group, rule: str) -> Group:
@@ -176,9 +192,11 @@ def export(optimizer: "Optimizer", packed: list[Group], target: Target) -> State
     # torch's Adagrad makes its state up front, and expects to find it.
     needs_fresh = (rule, target) == ("adagrad", "torch")
     exported = {key: states[key] for key in states if not isinstance(key, torch.Tensor)}
+    overrides = overrides_in(groups, rule)
     for number, key, param, name in _each_param(groups, packed):
         if needs_fresh or states.get(param):
-            layout = Layout(Geometry.of(param, name), GroupOptions(rule, groups[number]), rule)
+            options = GroupOptions(rule, groups[number] | overrides.get(id(param), {}))
+            layout = Layout(Geometry.of(param, name), options, rule)
             own, callers = entries.split(layout.conform(states.get(param, {}))[0], rule)
             if target == "torch" and (needs_fresh or own["step"]):
                 exported[key] = _state_for_torch(layout, own) | callers

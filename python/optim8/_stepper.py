@@ -16,6 +16,7 @@ from ._entries import ParamState
 from ._geometry import Geometry
 from ._keywords import Group
 from ._options import GroupOptions, check_step_options
+from ._overrides import ORIGIN
 from ._sharding import local
 from ._ties import joint_grad, ties_in
 
@@ -34,8 +35,10 @@ def indices_in(groups: list[Group]) -> list[Index]:
 
 
 def name_of(groups: list[Group], index: Index) -> str:
-    names = groups[index[0]].get("param_names")
-    return str(names[index[1]]) if names else f"parameter {index[1]} of group {index[0]}"
+    group = groups[index[0]]
+    (number, first), names = group.get(ORIGIN, (index[0], 0)), group.get("param_names")
+    i = first + index[1]
+    return str(names[i]) if names else f"parameter {i} of group {number}"
 
 
 def check_steps_alone(options: GroupOptions) -> None:
@@ -84,7 +87,8 @@ class Stepper:
             self._bindings, self._sizes = [None] * sum(sizes), sizes
 
     def options_of(self, groups: list[Group], number: int) -> GroupOptions:
-        if len(groups) != len(self._sizes) or len(groups[number]["params"]) != self._sizes[number]:
+        is_known = len(groups) == len(self._sizes) and ORIGIN not in groups[number]
+        if not is_known or len(groups[number]["params"]) != self._sizes[number]:
             self._follow_sizes(groups)
         self._options[number].follow(groups[number])
         return self._options[number]

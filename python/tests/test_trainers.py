@@ -1,11 +1,14 @@
-"""Mixed precision under wrappers, Lightning and Accelerate, beside torch.optim."""
+"""Mixed precision under wrappers, Lightning, Fabric and Accelerate, beside torch.optim."""
+
+from functools import partial
 
 import accelerate
 import lightning
 import pytest
 import torch
+from lightning.fabric.plugins import MixedPrecision as FabricPrecision
 from lightning.pytorch.plugins.precision import MixedPrecision
-from support import constant_param, loss_of, relative_error, small_model
+from support import constant_param, loss_of, relative_error, same_bits, small_model
 
 import optim8
 
@@ -54,16 +57,22 @@ class Module(lightning.LightningModule):
         return self.make_optimizer(self.parameters())
 
 
-def fitted(make_optimizer, precision, **options):
-    scaler = torch.amp.GradScaler("cpu", init_scale=1024) if precision == "16-mixed" else None
+def scaler_for(precision):
+    """Lightning makes one only on a GPU. This one grows, so a resumed run needs its state."""
+    scaler = torch.amp.GradScaler("cpu", init_scale=1024, growth_interval=3)
+    return scaler if precision == "16-mixed" else None
+
+
+def fitted(make_optimizer, precision, checkpoint=None, max_epochs=1, **options):
     trainer = lightning.Trainer(
         accelerator="cpu",
-        plugins=MixedPrecision(precision, "cpu", scaler),
-        max_epochs=1,
+        plugins=MixedPrecision(precision, "cpu", scaler_for(precision)),
+        max_epochs=max_epochs,
         barebones=True,
         **options,
     )
-    trainer.fit(module := Module(make_optimizer), torch.utils.data.DataLoader(range(4)))
+    batches = torch.utils.data.DataLoader(range(4))
+    trainer.fit(module := Module(make_optimizer), batches, ckpt_path=checkpoint)
     return module
 
 
@@ -78,6 +87,43 @@ def test_lightning_sees_unscaled_gradients_and_clips_them(precision, clip):
     assert ours.norms == pytest.approx(theirs.norms, rel=0.01)
     start = small_model().parameters()
     assert relative_error(ours.parameters(), list(theirs.parameters()), start) < 0.02
+
+
+def in_lightning(kind, precision, epochs, path, resume=False):
+    checkpoint = path if resume else None
+    module = fitted(kind, precision, checkpoint, epochs, gradient_clip_val=0.01)
+    module.trainer.save_checkpoint(path)
+    return list(module.parameters())
+
+
+def in_fabric(kind, precision, epochs, path, resume=False):
+    plugin = FabricPrecision(precision, "cpu", scaler_for(precision))
+    fabric = lightning.Fabric(accelerator="cpu", plugins=plugin)
+    model, optimizer = fabric.setup(model := small_model(), kind(model.parameters()))
+    state = {"model": model, "optimizer": optimizer, "precision": plugin}
+    if resume:
+        fabric.load(path, state)
+    for _ in range(4 * (epochs - resume)):
+        fabric.backward(loss_of(model))
+        fabric.clip_gradients(model, optimizer, max_norm=0.01)
+        optimizer.step()
+        optimizer.zero_grad()
+    fabric.save(path, state)
+    return list(model.parameters())
+
+
+@pytest.mark.parametrize("precision", ["16-mixed", "bf16-mixed"])
+@pytest.mark.parametrize("run", [in_lightning, in_fabric])
+def test_a_clipped_run_follows_torch_and_resumes(run, precision, tmp_path):
+    # So large an eps makes the steps depend on the gradients' scale, and so on the clipping.
+    ours, theirs = (partial(kind, eps=1e-3) for kind in (optim8.AdamW8bit, torch.optim.AdamW))
+    path, start = tmp_path / "last.ckpt", list(small_model().parameters())
+    unbroken, expected = (run(kind, precision, 2, path) for kind in (ours, theirs))
+    assert relative_error(unbroken, expected, start) < 0.02
+    run(ours, precision, 1, path)
+    assert same_bits(run(ours, precision, 2, path, resume=True), unbroken)
+    run(theirs, precision, 1, path)
+    assert relative_error(run(ours, precision, 2, path, resume=True), expected, start) < 0.02
 
 
 @pytest.mark.parametrize(
