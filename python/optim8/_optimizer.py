@@ -201,7 +201,10 @@ class Optimizer(torch.optim.Optimizer):
 
     @property
     def grad_norm(self) -> torch.Tensor:
-        """The latest step's norm before clipping, if `max_grad_norm` or skipping measured it."""
+        """The latest step's gradient norm, unscaled and before clipping.
+
+        It is 0 unless `max_grad_norm`, `skip_nonfinite` or a loss scale had the step measure it.
+        """
         return self._step_field("grad_norm", torch.float64)
 
     @property
@@ -264,8 +267,8 @@ class Optimizer(torch.optim.Optimizer):
         """Loads state and options. A load that fails or is interrupted changes nothing.
 
         Args:
-            state_dict: One of optim8, torch.optim or bitsandbytes. Its options win, but for
-                `zero_grad`, `fused`, and `optim_bits` in a class that fixes it.
+            state_dict: One of optim8, torch.optim or bitsandbytes. Its options replace the groups',
+                except `zero_grad`, `fused`, and `optim_bits` in a class named 8bit or 32bit.
         """
 
         # torch would cast the codes to the weights' dtype, so the state goes round its loader: out
