@@ -35,6 +35,7 @@ class GlobalOptimManager:
 
     @classmethod
     def get_instance(cls) -> "GlobalOptimManager":
+        """Returns the process's one manager."""
         return cls._instance
 
     def initialize(self) -> None:
@@ -51,7 +52,7 @@ class GlobalOptimManager:
         value: object = None,
         key_value_dict: Config | None = None,
     ) -> None:
-        """Takes one `key` and `value`, or several in `key_value_dict`."""
+        """Gives the parameters one option, `key` and `value`, or those of `key_value_dict`."""
         if (key is None) == (key_value_dict is None):
             raise TypeError("override_config takes either key and value, or key_value_dict")
         config = {key: value} if key_value_dict is None else key_value_dict
@@ -63,7 +64,7 @@ class GlobalOptimManager:
     def register_module_override(
         self, module: torch.nn.Module, param_name: str, config: Config
     ) -> None:
-        """Holds for whichever parameter the module has under that name at each step."""
+        """Gives the options of `config` to whichever parameter has that name at each step."""
         param = getattr(module, param_name, None)
         if not isinstance(param, torch.Tensor):
             raise ValueError(f"{type(module).__name__} has no parameter {param_name!r}")

@@ -48,7 +48,7 @@ def _refuse_being_replaced(args: "TrainingArguments") -> None:
 
 
 def for_trainer(kind: Kind, args: "TrainingArguments", **options: object) -> tuple[Kind, Keywords]:
-    """A value for Trainer's `optimizer_cls_and_kwargs`.
+    """Returns a value for Hugging Face Trainer's `optimizer_cls_and_kwargs`.
 
     The learning rate, and the betas and eps of rules that have betas, come from `args`. Its
     `optim_args` come next, and `options` win over both.

@@ -30,7 +30,7 @@ class Embedding(torch.nn.Embedding):
 
 
 class StableEmbedding(Embedding):
-    """The same, followed by a layer norm."""
+    """`optim8.nn.Embedding`, followed by a layer norm."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:  # noqa: ANN401 - they are torch's
         super().__init__(*args, **kwargs)

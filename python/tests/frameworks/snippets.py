@@ -1,26 +1,12 @@
-"""The code of docs/frameworks.md."""
+"""The code of docs/frameworks.md, by its heading."""
 
-import re
-from pathlib import Path
+from manual import snippets_of
 
-PAGE = Path(__file__).parents[3] / "docs/frameworks.md"
-_PARTS = re.findall(r"^#+ ([^\n]+)$|^```(\w+)\n(.*?)^```$", PAGE.read_text(), re.M | re.S)
-
-
-def _by_heading():
-    snippets, heading = {}, None
-    for title, language, code in _PARTS:
-        heading = title or heading
-        if code and language != "sh":
-            assert heading not in snippets, f"{heading} has a second snippet, which no test runs"
-            snippets[heading] = code
-    return snippets
-
-
-SNIPPETS = _by_heading()
+_ALL = snippets_of("docs/frameworks.md", ("python", "diff", "yaml", "toml", "json"))
+SNIPPETS = {each.heading: each for each in _ALL}
+assert len(SNIPPETS) == len(_ALL), "a heading has a second snippet, which no test runs"
 
 
 def run_snippet(heading, **given):
     """Returns its variables."""
-    exec(compile(SNIPPETS[heading], f"{PAGE.name}: {heading}", "exec"), given)
-    return given
+    return SNIPPETS[heading].run(**given)

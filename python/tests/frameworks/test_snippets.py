@@ -112,7 +112,7 @@ def fitted_by_cli(monkeypatch, *words):
 
 
 def test_lightning_cli_and_the_config_that_it_saves(monkeypatch):
-    Path("config.yaml").write_text(SNIPPETS["LightningCLI"])
+    Path("config.yaml").write_text(SNIPPETS["LightningCLI"].text)
     for config in ("config.yaml", "lightning_logs/version_0/config.yaml"):
         assert_trained_in_8_bits(optimizer := fitted_by_cli(monkeypatch, f"--config={config}"))
         group = optimizer.param_groups[0]
@@ -131,7 +131,7 @@ def test_lightning_cli_builds_each_class_as_python_does(name, monkeypatch):
 
 def test_the_settings_for_kohya():
     """Read as `get_optimizer` in its library/optimizer.py reads them."""
-    config = tomlkit.loads(SNIPPETS["kohya's sd-scripts"])
+    config = tomlkit.loads(SNIPPETS["kohya's sd-scripts"].text)
     assert not config["optimizer_type"].lower().endswith("8bit")
     module, name = config["optimizer_type"].rsplit(".", 1)
     pairs = (each.split("=") for each in config["optimizer_args"])
