@@ -4,6 +4,7 @@
 #ifndef O8_QUANT_DEEP_H
 #define O8_QUANT_DEEP_H
 
+#include "quant/dither.h"
 #include "quant/scale.h"
 
 enum { O8_MOST_EXTRA_BINADES = 8 };
@@ -23,30 +24,32 @@ O8_FN o8_scale o8_deep_scale(o8_u absmax, o8_u least_key) {
 /* The extra binades, as a difference of two floats' bits. */
 O8_FN o8_u o8_extra_bits(o8_scale scale) { return scale.top << 23; }
 
-/* Above the float whose bits are in `lowest`, a binade has 16 codes. */
+/* Above the float whose bits are in `lowest`, a binade has 16 codes. `middle` is all that
+ * o8_deep_encode() has to subtract. */
 O8_FN o8_encoder o8_deep_encoder(o8_scale scale) {
     o8_encoder encoder = o8_encoder_to(O8_DEEP_RANGE, scale);
     encoder.gain = o8_from_bits(o8_bits(encoder.gain) + o8_extra_bits(scale));
     encoder.lowest = o8_computed_once(O8_ONE_BITS + 2 * o8_extra_bits(scale));
+    encoder.middle = o8_computed_once(encoder.lowest + O8_ONE_BITS + (O8_DITHER_PLUS_128 << 4));
     return encoder;
 }
 
 O8_FN o8_u o8_deep_encode(o8_f x, o8_encoder encoder, o8_u dither) {
     o8_u bits = o8_bits(o8_fma(o8_abs(x), encoder.gain, o8_splat(1)));
-    o8_u above_one = o8_max_u(bits, 2 * bits - encoder.lowest) - O8_ONE_BITS;
-    return (above_one + (dither << 16 >> 12)) >> 20 | o8_bits(x) >> 31 << 7;
+    o8_u dithered = bits + o8_max_u(bits, encoder.lowest) + (dither << 4) - encoder.middle;
+    return dithered >> 20 | o8_bits(x) >> 31 << 7;
 }
 
 O8_FN o8_decoder o8_deep_decoder(o8_scale scale) {
     o8_u inverse_range = o8_bits(o8_splat(1 / O8_DEEP_RANGE)) - o8_extra_bits(scale);
     o8_decoder decoder = o8_affine_decoder(scale, o8_from_bits(inverse_range), 1);
-    decoder.extra = o8_computed_once(O8_ONE_BITS + o8_extra_bits(scale));
+    decoder.extra = o8_computed_once(o8_extra_bits(scale));
     return decoder;
 }
 
 O8_FN o8_f o8_deep_decode(o8_u code, o8_decoder decoder) {
-    o8_u n = o8_computed_once(code & 127);
-    o8_u bits = o8_min_u((n << 20) + O8_ONE_BITS, (n << 19) + decoder.extra);
+    o8_u fine = (code & 127) << 19;
+    o8_u bits = fine + o8_min_u(fine, decoder.extra) + O8_ONE_BITS;
     return o8_with_sign(o8_affine_decode(o8_from_bits(bits), decoder), code << 24);
 }
 
