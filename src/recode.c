@@ -62,6 +62,13 @@ static const formula *formula_for(const char *const *names, size_t count, const 
     return NULL;
 }
 
+bool o8_is_superseded(const o8_recoding *recoding, const char *name) {
+    const char *names[O8_MOST_RULE_ARRAYS];
+    o8_list_inputs(recoding, names);
+    const formula *by = formula_for(names, recoding->array_count, name);
+    return by && by->sign != 0 && o8_index_of_name(names, recoding->array_count, name) < 0;
+}
+
 bool o8_follows_from(const char *const *names, size_t count, const char *name) {
     return o8_index_of_name(names, count, name) >= 0 || formula_for(names, count, name);
 }
@@ -157,7 +164,7 @@ static const double *input_named(const recoder *self, const char *name) {
 }
 
 static void work_out(const recoder *self, const char *name, double *output) {
-    const double *same = input_named(self, name);
+    const double *same = o8_is_superseded(self->job, name) ? NULL : input_named(self, name);
     const formula *by = same ? NULL : formula_for(self->names, self->count, name);
     const double *base = by ? input_named(self, by->base) : same;
     const double *mean = by ? input_named(self, by->mean) : NULL;

@@ -48,6 +48,9 @@ size_t o8_list_inputs(const o8_recoding *recoding, const char **names);
 /* Whether the array is among these, or can be worked out from them. */
 bool o8_follows_from(const char *const *names, size_t count, const char *name);
 
+/* Whether one of `arrays` is another form of it, as square_avg is of variance. */
+bool o8_is_superseded(const o8_recoding *recoding, const char *name);
+
 /* Allocates nothing. A target array that follows from none is zero. */
 o8_status o8_recode(o8_recoding *recoding);
 

@@ -30,6 +30,7 @@ static void *floats_named(const o8_recoding *job, const char *name) {
     for (size_t i = 0; i < job->array_count; i++)
         if (strcmp(job->arrays[i].name, name) == 0)
             return job->arrays_are_doubles ? NULL : job->arrays[i].values;
+    if (o8_is_superseded(job, name)) return NULL;
     const o8_state *source = job->source.state;
     int s = source && source->bits == 32 ? index_in(source, name) : -1;
     return s < 0 ? NULL : source->values[s].data;

@@ -158,6 +158,10 @@ START_TEST(torchs_arrays_go_in_and_out) {
     array_fill(mean, 3);
     REQUIRE_OK(o8_state_convert(test_device, &s->param, arrays, 1, &next->param, NULL));
     REQUIRE_ALL_NEAR(exported(next, "square_avg"), 10, 0.01);
+    next = fresh_slot(options, _i);
+    array_fill(square, 100);
+    REQUIRE_OK(o8_state_convert(test_device, &s->param, arrays + 1, 1, &next->param, NULL));
+    REQUIRE_ALL_NEAR(exported(next, "variance"), 96, 0.01);
 
     options = o8_default_options(O8_ADAGRAD);
     options.initial_accumulator = 0.25;

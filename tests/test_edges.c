@@ -133,7 +133,7 @@ static void run_noisy(panel *p, int steps) {
     }
 }
 
-static bool has_eps(o8_rule rule) { return rule != O8_SGD && rule != O8_LION && rule != O8_LARS; }
+static bool has_eps(o8_rule rule) { return o8_rule_has_option(rule, "eps"); }
 
 /* Around these, a gradient, its average, its square or its root passes a limit of the floats, of
  * the short sequences, or of a codec. */

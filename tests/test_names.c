@@ -126,6 +126,29 @@ START_TEST(a_shorter_struct_takes_the_defaults) {
 }
 END_TEST
 
+#if __has_builtin(__builtin_clear_padding)
+#define ENDS_IN_PADDING(type)                                                                      \
+    ({                                                                                             \
+        type whole;                                                                                \
+        memset(&whole, 1, sizeof whole);                                                           \
+        __builtin_clear_padding(&whole);                                                           \
+        ((const char *)&whole)[sizeof whole - 1] == 0;                                             \
+    })
+
+/* A later field could hide there, and struct_size would not tell who has it. */
+START_TEST(no_struct_that_grows_ends_in_padding) {
+    REQUIRE_TRUE(!ENDS_IN_PADDING(o8_options));
+    REQUIRE_TRUE(!ENDS_IN_PADDING(o8_config));
+    REQUIRE_TRUE(!ENDS_IN_PADDING(o8_tensor));
+    REQUIRE_TRUE(!ENDS_IN_PADDING(o8_load_options));
+    REQUIRE_TRUE(ENDS_IN_PADDING(struct {
+        double x;
+        bool flag;
+    }));
+}
+END_TEST
+#endif
+
 START_TEST(negate_lr_mirrors_the_step) {
     rig *r = rig_new(HANDLE);
     o8_options options = o8_default_options(O8_ADAMW);
@@ -145,5 +168,8 @@ SUITE(names) {
     add_test(suite, values_are_converted_only_if_exact, 1, QUICK);
     add_test(suite, a_config_tells_what_it_implies, 1, QUICK);
     add_test(suite, a_shorter_struct_takes_the_defaults, LEVEL_COUNT, QUICK);
+#ifdef ENDS_IN_PADDING
+    add_test(suite, no_struct_that_grows_ends_in_padding, 1, QUICK);
+#endif
     add_test(suite, negate_lr_mirrors_the_step, 1, QUICK);
 }

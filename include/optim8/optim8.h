@@ -153,6 +153,7 @@ typedef struct o8_options {
     o8_rounding rounding;  /* of the tensors with 16-bit weights */
 
     bool negate_lr; /* step with -lr: for frameworks whose schedules may end just under zero */
+    char unused[7]; /* no padding at the end, so that a later field makes the struct longer */
 } o8_options;
 
 /* The exported form of o8_default_options(), for bindings. */
@@ -604,6 +605,7 @@ O8_API o8_status o8_optimizer_save(const o8_optimizer *optimizer, const char *pa
 typedef struct o8_load_options {
     size_t struct_size;
     bool convert; /* keep the handle's state_bits, min_8bit_size and codec, and re-encode */
+    char unused[7];
 } o8_load_options;
 
 /* The exported form of o8_default_load_options(), for bindings. */

@@ -48,7 +48,8 @@ static PyObject *describe(PyObject *object, PyObject *Py_UNUSED(args)) {
 }
 
 static bool from_python(const char *name, PyObject *object, o8_value *value) {
-    if (PyUnicode_Check(object)) {
+    const o8_option *option = o8_option_named(name);
+    if (PyUnicode_Check(object) && option && option->type == O8_TYPE_CHOICE) {
         *value = o8_choice_value(PyUnicode_AsUTF8AndSize(object, NULL));
         return value->choice != NULL;
     }

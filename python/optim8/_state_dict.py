@@ -1,6 +1,7 @@
 """Loading and exporting state dicts. Loading builds all anew, so a failure changes nothing."""
 
 import copy
+import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -179,6 +180,21 @@ def _state_for_torch(layout: Layout, own: ParamState) -> ParamState:
     return state | {name: own[name].clone() for name in idle}
 
 
+def _warn_of_lost_options(groups: list[Group], rule: str, target: Target) -> None:
+    """The training loop can do these itself, so they are no reason to refuse."""
+    keys = (
+        "max_grad_norm",
+        "percentile_clipping",
+        "skip_nonfinite",
+        "loss_scale",
+        "dynamic_loss_scale",
+        "zero_grad",
+    )
+    options = options_of(rule)
+    if lost := [key for key in keys if any(each[key] != options[key].default for each in groups)]:
+        warnings.warn(f"the state dict for {target} leaves out {', '.join(lost)}", stacklevel=5)
+
+
 @torch.no_grad()
 def export(optimizer: "Optimizer", packed: list[Group], target: Target) -> StateDict:
     if target not in ("torch", "bitsandbytes"):
@@ -188,13 +204,17 @@ def export(optimizer: "Optimizer", packed: list[Group], target: Target) -> State
     export_group = _group_for_torch if target == "torch" else _bitsandbytes_format.export_group
     shared = ({key: group[key] for key in group if key not in ours} for group in packed)
     exported_groups = [export_group(group, rule) for group in shared]
+    _warn_of_lost_options(packed, rule, target)
 
     # torch's Adagrad makes its state up front, and expects to find it.
     needs_fresh = (rule, target) == ("adagrad", "torch")
     exported = {key: states[key] for key in states if not isinstance(key, torch.Tensor)}
     overrides = overrides_in(groups, rule)
     for number, key, param, name in _each_param(groups, packed):
-        if needs_fresh or states.get(param):
+        if not param.numel():
+            if needs_fresh:
+                exported[key] = {"step": torch.tensor(0.0), "sum": torch.zeros_like(param)}
+        elif needs_fresh or states.get(param):
             options = GroupOptions(rule, groups[number] | overrides.get(id(param), {}))
             layout = Layout(Geometry.of(param, name), options, rule)
             own, callers = entries.split(layout.conform(states.get(param, {}))[0], rule)

@@ -35,7 +35,9 @@ ADAMW_GROUPS = (
     ((300,), torch.float32, {"percentile_clipping": 50}),
     ((4, 8, 3, 3), torch.float32, {"amsgrad": True}),
 )
-CASES = {rule: (rule, [PLAIN_GROUP]) for rule in RULES} | {
+# A later rule is in no stored file yet.
+STORED_RULES = RULES[: RULES.index("LARS") + 1]
+CASES = {rule: (rule, [PLAIN_GROUP]) for rule in STORED_RULES} | {
     "AdamW": ("AdamW", ADAMW_GROUPS),
     "centered RMSprop": ("RMSprop", [((300,), torch.float32, {"centered": True, "momentum": 0.5})]),
 }

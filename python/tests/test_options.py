@@ -185,6 +185,12 @@ def test_unsupported_options_are_refused_by_name(rule):
                 build(rule, [{"params": random_params(), key: value}])
 
 
+@pytest.mark.parametrize("key", ["lr", "eps"])
+def test_a_number_that_yaml_left_as_text_has_the_wrong_type(key):
+    with pytest.raises(TypeError, match=f"{key}='1e-3' has the wrong type"):
+        build("AdamW", random_params(), **{key: "1e-3"})
+
+
 @pytest.mark.parametrize("key", IMPLEMENTATION)
 def test_torchs_choice_of_implementation_changes_nothing(key):
     plain = train(build("AdamW", random_params()), 2)

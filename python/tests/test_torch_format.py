@@ -130,3 +130,34 @@ def test_what_torch_lacks_is_not_exported():
         ours.export_state_dict("torch")
     with pytest.raises(ValueError, match="target='jax'"):
         ours.export_state_dict("jax")
+
+
+def test_an_export_names_the_options_that_it_leaves_out():
+    param = torch.nn.Parameter(torch.ones(4))
+    optimizer = optim8.AdamW8bit([param], max_grad_norm=1.0, percentile_clipping=5)
+    with pytest.warns(UserWarning, match="leaves out max_grad_norm, percentile_clipping$"):
+        optimizer.export_state_dict("torch")
+
+
+def test_an_empty_parameter_is_exported():
+    params = [torch.nn.Parameter(torch.ones(size)) for size in (0, 4)]
+    ours, theirs = optim8.Adagrad8bit(params, lr=0.5), torch.optim.Adagrad(params)
+    theirs.load_state_dict(ours.export_state_dict("torch"))
+    for param in params:
+        param.grad = torch.ones_like(param)
+    theirs.step()
+    assert params[1].tolist() == [0.5] * 4
+
+
+@pytest.mark.parametrize("bits", [8, 32])
+def test_a_square_avg_that_is_assigned_to_centered_rmsprop_is_used(bits):
+    params = [torch.nn.Parameter(torch.zeros(4096)) for _ in range(2)]
+    ours = optim8.RMSprop(params[:1], centered=True, optim_bits=bits)
+    for optimizer, param in zip(
+        (ours, torch.optim.RMSprop(params[1:], centered=True)), params, strict=True
+    ):
+        param.grad = torch.ones(4096)
+        optimizer.step()
+        optimizer.state[param]["square_avg"] = torch.full((4096,), 100.0)
+        optimizer.step()
+    torch.testing.assert_close(*params, rtol=1e-3, atol=0)
