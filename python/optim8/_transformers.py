@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ._optimizer import Optimizer
-from ._overrides import GlobalOptimManager
+from ._overrides import GlobalOptimManager, registered_overrides
 from ._rules import CLASSES
 from ._trainer_arguments import Keywords, for_trainer
 
@@ -35,10 +35,12 @@ _CLASS_NAMES = {
 
 
 def _keep_embeddings_at_32_bits(model: torch.nn.Module) -> None:
-    """As Trainer does for bitsandbytes. FSDP1 may have flattened the weight away."""
-    manager = GlobalOptimManager.get_instance()
+    """As Trainer does for bitsandbytes, unless the user has chosen their width."""
+    manager, chosen = GlobalOptimManager.get_instance(), registered_overrides([])
     for module in model.modules():
-        if isinstance(module, torch.nn.Embedding) and "weight" in module._parameters:
+        weight = module._parameters.get("weight")  # FSDP1 may have flattened it away
+        is_embedding = isinstance(module, torch.nn.Embedding) and weight is not None
+        if is_embedding and "optim_bits" not in chosen.get(id(weight), ()):
             manager.register_module_override(module, "weight", {"optim_bits": 32})
 
 

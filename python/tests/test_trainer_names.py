@@ -70,6 +70,18 @@ def test_a_name_gives_the_steps_and_widths_of_bitsandbytes(name, arguments, monk
     assert any(widths) == ("8bit" in name)
 
 
+def test_an_embedding_has_the_width_that_its_user_chose(arguments):
+    optim8.patch_transformers()
+    model, manager = tiny_model(), optim8.GlobalOptimManager.get_instance()
+    tokens, positions = model.transformer.wte, model.transformer.wpe
+    manager.register_module_override(tokens, "weight", {"optim_bits": 8})
+    manager.override_config(positions.weight, "lr", 0.1)
+    optimizer = transformers.Trainer(model, arguments(optim="adamw_8bit")).create_optimizer()
+    train(optimizer, 1)
+    assert "scales" in optimizer.state[tokens.weight]
+    assert "scales" not in optimizer.state[positions.weight]
+
+
 def test_other_names_are_left_alone(arguments):
     optim8.patch_transformers()
     optim8.patch_transformers()

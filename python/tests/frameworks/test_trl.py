@@ -55,8 +55,8 @@ def test_it_follows_the_loss_of_torch(tmp_path):
     assert type(optimizer) is optim8.AdamW8bit
     assert all("exp_avg_codes" in optimizer.state[each] for each in ours)
     assert expected[-1] < 0.8 * expected[0]
-    torch.testing.assert_close(losses, expected, rtol=0.005, atol=0)
-    assert relative_error(ours, theirs, start) < 0.05
+    torch.testing.assert_close(losses, expected, rtol=1e-3, atol=0)
+    assert relative_error(ours, theirs, start) < 0.02
 
 
 def test_it_resumes_a_checkpoint_of_bitsandbytes(tmp_path):
@@ -67,5 +67,5 @@ def test_it_resumes_a_checkpoint_of_bitsandbytes(tmp_path):
     optimizer, _, ours, losses = fine_tuned("adamw_8bit", tmp_path / "ours", str(checkpoint))
     assert type(optimizer) is optim8.AdamW8bit
     assert [int(optimizer.state[each]["step"]) for each in ours] == [STEPS] * len(ours)
-    torch.testing.assert_close(losses, expected, rtol=0.005, atol=0)
-    assert relative_error(ours, theirs, start) < 0.05
+    torch.testing.assert_close(losses, expected, rtol=1e-3, atol=0)
+    assert relative_error(ours, theirs, start) < 0.02
