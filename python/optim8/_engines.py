@@ -13,7 +13,8 @@ import torch
 import torch.distributed as dist
 
 from ._keywords import Group
-from ._overrides import registered_overrides
+from ._options import GroupOptions
+from ._overrides import registered_overrides, with_overrides
 from ._stepper import params_in
 
 _RULES_WITH_NORMS = {"lamb": "LAMB", "lars": "LARS", "stable_adamw": "StableAdamW"}
@@ -86,6 +87,13 @@ def _engine_of(groups: list[Group]) -> tuple[_Engine | None, Any]:
     return None, None
 
 
+def _check_overrides_of_all_ranks(rule: str, sharded: Any) -> None:  # noqa: ANN401
+    """Otherwise only a parameter's own rank would refuse a bad one."""
+    pairs = zip(sharded.optim.param_groups, sharded.param_groups, strict=True)
+    for group in with_overrides([own | whole for own, whole in pairs], rule):
+        GroupOptions(rule, group)
+
+
 def check_engine(rule: str, groups: list[Group], is_first_step: bool) -> bool:
     """Refuses what would go wrong under the engine that is stepping. False if there is none."""
     engine, owner = _engine_of(groups)
@@ -96,6 +104,8 @@ def check_engine(rule: str, groups: list[Group], is_first_step: bool) -> bool:
             raise ValueError(message)
     if engine is _ZERO_REDUNDANCY:
         owner.state.clear()  # its load leaves a second copy there, with the codes cast to floats
+        if is_first_step:
+            _check_overrides_of_all_ranks(rule, owner)
     is_flat = engine is _DEEPSPEED or any(hasattr(p, "_is_flat_param") for p in params_in(groups))
     if is_first_step and is_flat and registered_overrides([]):
         warnings.warn(

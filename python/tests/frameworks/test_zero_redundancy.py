@@ -25,6 +25,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import optim8
 
+BAD_OVERRIDES = {"is_sparse": True, "optim_bits": 16}
+
 
 def build(kind, **options):
     model = DistributedDataParallel(network())
@@ -53,9 +55,11 @@ def resumed(path):
     return weights_after(model, optimizer, SECOND), optimizer
 
 
-def first_step_of(kind, **options):
+def first_step_of(kind, override=None, **options):
     """Of one tensor, so that the other rank holds nothing."""
     weight = torch.nn.Parameter(torch.ones(5000))
+    if override:
+        optim8.GlobalOptimManager.get_instance().override_config(weight, key_value_dict=override)
     optimizer = ZeroRedundancyOptimizer([weight], kind, **options)
     weight.sum().backward()
     return refusal(optimizer.step), bool((weight == 1).all())
@@ -82,6 +86,8 @@ def on_two(folder):
         results[cause] = first_step_of(kind, **options)
     for cause, (kind, options) in OVER_A_TENSOR.items():
         results[cause] = beside_a_plain_optimizer(kind, **options)
+    for key, value in BAD_OVERRIDES.items():
+        results[key] = first_step_of(optim8.AdamW8bit, {key: value})
     names = run_snippet("ZeroRedundancyOptimizer", model=network(), batches=FIRST, loss_of=loss_of)
     return results | {"snippet": dist.get_rank() or names["optimizer"].state_dict()["state"][0]}
 
@@ -132,6 +138,13 @@ def test_sums_over_the_model_are_refused_on_every_rank(ranks, cause):
     for message, is_unchanged in (each[cause] for each in ranks):
         assert message.startswith(cause)
         assert "ZeroRedundancyOptimizer" in message
+        assert is_unchanged
+
+
+@pytest.mark.parametrize("key", BAD_OVERRIDES)
+def test_a_bad_override_is_refused_on_every_rank(ranks, key):
+    for message, is_unchanged in (each[key] for each in ranks):
+        assert key in message
         assert is_unchanged
 
 
