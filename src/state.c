@@ -50,30 +50,17 @@ o8_floats o8_weights_of(const o8_param *param) {
                        tensor->dtype, rounding};
 }
 
-static bool is_cut_between_blocks(const o8_tensor *tensor) {
-    int64_t first = tensor->first_row * tensor->row_length;
-    int64_t end = first + o8_size_of(tensor);
-    return first == end || (first % O8_BLOCK_SIZE == 0 &&
-                            (end % O8_BLOCK_SIZE == 0 || end == o8_global_size_of(tensor)));
-}
-
 /* Goes by the whole tensor, so that all shards agree at every world size. */
 static o8_status choose_bits(const o8_tensor *tensor, const o8_options *options, int *bits) {
     int asked = tensor->state_bits ? tensor->state_bits : options->state_bits;
-    bool blocks_may_cross_cuts = tensor->global_rows > 0 && !o8_has_long_rows(tensor);
     if (asked == 8 && tensor->dtype == O8_F64)
         return O8_REFUSE("state_bits is 8, but f64 weights have f64 state");
-    if (asked == 8 && blocks_may_cross_cuts && !is_cut_between_blocks(tensor))
-        return O8_REFUSE(
-            "state_bits is 8, but first_row and rows cut through a block of %d elements",
-            O8_BLOCK_SIZE);
     if (tensor->dtype == O8_F64)
         *bits = 64;
     else if (asked)
         *bits = asked;
     else
-        *bits =
-            o8_global_size_of(tensor) >= options->min_8bit_size && !blocks_may_cross_cuts ? 8 : 32;
+        *bits = o8_global_size_of(tensor) >= options->min_8bit_size ? 8 : 32;
     return O8_OK;
 }
 

@@ -161,9 +161,6 @@ static const struct {
     {0, {TENSOR(first_row, 17), TENSOR(global_rows, 32)}},
     {0, {TENSOR(global_rows, -1)}},
     {0, {TENSOR(global_rows, 0x1p62)}},
-    {0,
-     {TENSOR(first_row, 1), TENSOR(global_rows, 17), TENSOR(row_length, 100),
-      TENSOR(state_bits, 8)}},
 };
 
 START_TEST(tensors_are_checked) {

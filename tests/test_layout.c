@@ -26,7 +26,10 @@ static const struct {
     {16, 256, {OPTION(state_bits, 8)}, {TENSOR(state_bits, 32)}, 32, 1},
     {16, 256, {{0}}, {TENSOR(dtype, O8_F64), TENSOR(grad_dtype, O8_F64)}, 64, 1},
     {3, 1024, {{0}}, {TENSOR(first_row, 3), TENSOR(global_rows, 6)}, 8, 3},
-    {64, 100, {{0}}, {TENSOR(global_rows, 128)}, 32, 1},
+    {64, 100, {{0}}, {TENSOR(global_rows, 128)}, 8, 1},
+    {16, 100, {OPTION(state_bits, 8)}, {TENSOR(first_row, 1), TENSOR(global_rows, 17)}, 8, 1},
+    {7, 1, {{0}}, {TENSOR(first_row, 1001), TENSOR(global_rows, 4096)}, 8, 1},
+    {7, 1, {{0}}, {TENSOR(first_row, 1001), TENSOR(global_rows, 4095)}, 32, 1},
     {64, 100, {OPTION(state_bits, 8)}, {TENSOR(global_rows, 128)}, 8, 1},
 };
 
@@ -63,6 +66,20 @@ START_TEST(large_tensors_save_memory) {
     double saving = (double)describe(tensor, options).total_bytes / (double)narrow.total_bytes;
     report("%.3f times smaller", saving);
     REQUIRE_TRUE(saving >= 3.85 && narrow.codec == options.codec);
+}
+END_TEST
+
+/* A flat buffer, a table and a LoRA matrix, each cut in three. */
+static const int64_t short_rows[][2] = {{10000019, 1}, {1000000, 64}, {4096, 16}};
+
+START_TEST(shards_with_short_rows_save_as_much) {
+    int64_t rows = short_rows[_i][0] / 3, row_length = short_rows[_i][1];
+    o8_tensor shard = shaped(O8_BF16, rows, row_length);
+    shard.first_row = rows;
+    shard.global_rows = short_rows[_i][0];
+    double bytes = (double)describe(shard, plain_adamw()).total_bytes / (double)(rows * row_length);
+    report("%.3f bytes a parameter", bytes);
+    REQUIRE_AT_MOST(bytes, 2.04);
 }
 END_TEST
 
@@ -116,6 +133,7 @@ SUITE(layout) {
     add_test(suite, width_and_blocking, COUNT(widths), QUICK);
     add_test(suite, arrays_of_each_rule, path_count(), QUICK);
     add_test(suite, large_tensors_save_memory, 2, QUICK);
+    add_test(suite, shards_with_short_rows_save_as_much, COUNT(short_rows), QUICK);
     add_test(suite, sizes_are_64_bit, 1, QUICK);
     add_test(suite, binding_gives_each_buffer_its_own_place, 1, QUICK);
     add_test(suite, rows_share_no_scale, 2, QUICK);

@@ -9,8 +9,8 @@ typedef struct split {
 } split;
 
 static const split splits[] = {
-    {1024, {3, 3}, 2, 0, 8},       {512, {3, 3, 3, 0}, 4, 0, 8},  {300, {1, 13}, 2, 0, 8},
-    {100, {15, 14, 14}, 3, 0, 32}, {1, {512, 256, 100}, 3, 8, 8},
+    {1024, {3, 3}, 2, 0, 8},        {512, {3, 3, 3, 0}, 4, 0, 8},  {300, {1, 13}, 2, 0, 8},
+    {100, {15, 14, 14}, 3, 32, 32}, {1, {512, 256, 100}, 3, 8, 8}, {64, {40, 4, 21}, 3, 0, 8},
 };
 
 typedef struct job {
@@ -78,14 +78,19 @@ static rig *run_rank(const job *j, int first_row, int rows, exchange *e) {
 }
 
 /* Returns the number of reductions. */
-static int require_same_as_unsplit(const job *j, double tolerance) {
-    rig *ranks[MAX_RANKS] = {NULL};
+static int run_ranks(const job *j, rig **ranks) {
     exchange e = {0};
     do {
         for (int k = 0, first = 0; k < j->split.ranks; first += j->split.rows[k++])
             ranks[k] = run_rank(j, first, j->split.rows[k], &e);
     } while (e.known++ < e.calls);
+    return e.calls;
+}
 
+/* Returns the number of reductions. */
+static int require_same_as_unsplit(const job *j, double tolerance) {
+    rig *ranks[MAX_RANKS] = {NULL};
+    int reductions = run_ranks(j, ranks);
     const rig *whole = run_rank(j, 0, total_rows(&j->split), NULL);
     for (int k = 0; k < j->split.ranks; k++) {
         REQUIRE_NEAR(rig_step_state(ranks[k]).grad_norm, rig_step_state(whole).grad_norm, 1e-6);
@@ -103,7 +108,7 @@ static int require_same_as_unsplit(const job *j, double tolerance) {
             }
         }
     }
-    return e.calls;
+    return reductions;
 }
 
 static bool has_sums(o8_rule rule) {
@@ -128,6 +133,37 @@ START_TEST(tiny_updates_get_them_from_cuts_between_tiles) {
     job j = {.split = {1024, {8, 16, 3}, 3, 0, 8}, .options = plain_adamw(), .dtype = O8_BF16};
     j.options.lr = 1e-7;
     REQUIRE_EQUAL(require_same_as_unsplit(&j, 0), 0);
+}
+END_TEST
+
+static const split cuts_through_blocks[] = {{1, {1001, 0, 3, 3200}, 4, 0, 8},
+                                            {100, {15, 14, 14}, 3, 0, 8}};
+
+/* Its blocks start at its own first element, so it has other scales than the whole. */
+START_TEST(a_shard_cut_anywhere_is_as_accurate_as_the_whole) {
+    int index = _i / COUNT(cuts_through_blocks);
+    describe_case("%s", variants[index].name);
+    job j = {.split = cuts_through_blocks[_i % COUNT(cuts_through_blocks)],
+             .options = variant_options(index),
+             .dtype = O8_F32};
+    job exact = j;
+    exact.split.bits = 32;
+    const slot *right = run_rank(&exact, 0, total_rows(&j.split), NULL)->slots[0];
+    const slot *whole = run_rank(&j, 0, total_rows(&j.split), NULL)->slots[0];
+    double error_of_whole = relative_error(whole->weight, array_read(right->weight), NULL);
+    rig *ranks[MAX_RANKS] = {NULL};
+    run_ranks(&j, ranks);
+    double squares = 0, right_squares = 0;
+    const double *expected = array_read(right->weight);
+    for (int k = 0; k < j.split.ranks; k++) {
+        array weight = ranks[k]->slots[0]->weight;
+        const double *actual = array_read(weight);
+        for (int64_t i = 0; i < weight.size; i++, expected++) {
+            squares += (actual[i] - *expected) * (actual[i] - *expected);
+            right_squares += *expected * *expected;
+        }
+    }
+    REQUIRE_AT_MOST(sqrt(squares / right_squares), 1.5 * error_of_whole + 1e-6);
 }
 END_TEST
 
@@ -174,6 +210,8 @@ END_TEST
 SUITE(sharding) {
     add_test(suite, shards_get_the_bits_of_the_whole, path_count() * COUNT(splits), QUICK);
     add_test(suite, tiny_updates_get_them_from_cuts_between_tiles, 1, QUICK);
+    add_test(suite, a_shard_cut_anywhere_is_as_accurate_as_the_whole,
+             path_count() * COUNT(cuts_through_blocks), QUICK);
     add_test(suite, shards_clip_and_skip_together, 2 * COUNT(clipped_rules), QUICK);
     add_test(suite, a_shard_takes_no_sums_alone, LEVEL_COUNT, QUICK);
     add_test(suite, a_failed_reduction_moves_no_weight, LEVEL_COUNT, QUICK);

@@ -49,6 +49,7 @@ typedef struct feature {
     o8_dtype dtype;
     o8_rounding rounding;
     bool f32_grad, clip_norm, percentile, loss_scale, dynamic_scale, zero_grad;
+    int64_t shard_row_length;
 } feature;
 
 static const feature adamw_features[] = {
@@ -67,6 +68,13 @@ static const feature adamw_features[] = {
     {.name = "zero-grad", .dtype = O8_F32, .zero_grad = true},
 };
 
+/* The same elements, as the middle third of a tensor with shorter rows. */
+static const feature shards[] = {
+    {.name = "shard-flat", .dtype = O8_BF16, .shard_row_length = 1},
+    {.name = "shard-lora", .dtype = O8_BF16, .shard_row_length = 16},
+    {.name = "shard-table", .dtype = O8_BF16, .shard_row_length = 64},
+};
+
 /* Rules that take sums of their own measure twice when they also clip. */
 static const feature two_rounds = {.name = "clip-norm", .dtype = O8_F32, .clip_norm = true};
 
@@ -82,6 +90,7 @@ static void add_case(case_list *list, size_t baseline, const variant *rule, cons
                         .config = o8_default_config(),
                         .dtype = with->dtype,
                         .grad_dtype = with->f32_grad ? O8_F32 : with->dtype,
+                        .shard_row_length = with->shard_row_length,
                         .baseline = baseline};
     snprintf(added.name, sizeof added.name, "%s%s%s%s/%s/%s%s%s", o8_rule_name(rule->rule),
              rule->amsgrad ? "-amsgrad" : "", rule->centered ? "-centered" : "",
@@ -108,11 +117,13 @@ static void add_variant(case_list *list, const variant *rule) {
     static const o8_dtype dtypes[] = {O8_F32, O8_BF16, O8_F16};
     const size_t baseline = list->count;
     const bool stateless = rule->rule == O8_SGD && !rule->momentum;
+    size_t unsharded = 0;
 
     for (size_t i = 0; i < LENGTH(dtypes); i++) {
         const feature plain = {.dtype = dtypes[i]};
         add_case(list, baseline, rule, stateless ? &state_none : &state_32bit, &plain);
         if (stateless) continue;
+        if (dtypes[i] == O8_BF16) unsharded = list->count;
         add_case(list, baseline, rule, &state_8bit, &plain);
         add_case(list, baseline, rule, &state_dynamic, &plain);
     }
@@ -122,6 +133,8 @@ static void add_variant(case_list *list, const variant *rule) {
             add_case(list, baseline, rule, &state_32bit, &adamw_features[i]);
             add_case(list, baseline, rule, &state_8bit, &adamw_features[i]);
         }
+        for (size_t i = 0; i < LENGTH(shards); i++)
+            add_case(list, unsharded, rule, &state_8bit, &shards[i]);
     }
     if (rule->rule == O8_STABLE_ADAMW || rule->rule == O8_LAMB || rule->rule == O8_LARS)
         add_case(list, baseline, rule, &state_8bit, &two_rounds);

@@ -9,7 +9,8 @@ typedef struct bench_case {
     o8_options options;
     o8_config config;
     o8_dtype dtype, grad_dtype;
-    size_t baseline; /* the earlier (or same) case of this rule with fp32 weights and state */
+    int64_t shard_row_length; /* if not 0, each tensor is a shard with rows of this length */
+    size_t baseline; /* the earlier (or same) case with fp32 weights and state, or unsharded */
     bool selected;   /* by the filters */
 } bench_case;
 

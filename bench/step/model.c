@@ -110,6 +110,15 @@ void model_destroy(model *self) {
     free(self);
 }
 
+/* One row more before it than in it, so that the cut falls inside a block. */
+static o8_tensor as_shard(o8_tensor tensor, int64_t row_length) {
+    tensor.rows = tensor.rows * tensor.row_length / row_length;
+    tensor.row_length = row_length;
+    tensor.first_row = tensor.rows + 1;
+    tensor.global_rows = 3 * tensor.rows + 1;
+    return tensor;
+}
+
 o8_optimizer *model_prepare(model *self, const bench_case *timed) {
     const float weight_scale = 0.02F, grad_scale = 1e-3F;
     const bool with_master = timed->options.rounding == O8_ROUND_MASTER;
@@ -127,7 +136,9 @@ o8_optimizer *model_prepare(model *self, const bench_case *timed) {
         tensor->grad_dtype = timed->grad_dtype;
         tensor->master = with_master ? self->masters[t] : NULL;
         fill_from_pool(self, tensor->weight);
-        require_ok(o8_optimizer_add_tensor(optimizer, 0, tensor, NULL));
+        const o8_tensor added =
+            timed->shard_row_length ? as_shard(*tensor, timed->shard_row_length) : *tensor;
+        require_ok(o8_optimizer_add_tensor(optimizer, 0, &added, NULL));
     }
     const float loss_scale = timed->config.loss_scale > 0 ? (float)timed->config.loss_scale : 1;
     load_pool(self, self->heavy_tailed, grad_scale * loss_scale, timed->grad_dtype);

@@ -5,14 +5,19 @@
 #include <inttypes.h>
 #include <stdio.h>
 
+/* At most 15% more time than the same bytes unsharded. */
+static const double shard_target = 1 / 1.15;
+
 static void print_heading(const settings *run, const machine *device, const char *back_end) {
     printf("optim8 %s on %s (%s", o8_version(), device->hardware, back_end);
     if (device->threads > 0) printf(", threads: %d", device->threads);
     printf(")\n%" PRId64 " parameters as %" PRId64 " x [%" PRId64 ", %" PRId64
            "]; medians of %d steps\n",
            parameter_count(run), run->tensors, run->rows, run->row_length, run->repeats);
-    printf("floor: a %s over the same bytes. speed-up: over the rule's f32/32bit case.\n\n",
+    printf("floor: a %s over the same bytes. speed-up: over the rule's f32/32bit case.\n",
            device->floor_name);
+    printf("A shard's is over the same bytes unsharded, and its target is %.2fx.\n\n",
+           shard_target);
     printf("%-44s %9s %9s %8s %8s %9s %9s %9s\n", "case", "step ms", "ns/param", "B/param", "GB/s",
            "floor ms", "of floor", "speed-up");
 }
@@ -48,9 +53,10 @@ void report_case(report *out, const bench_case *timed, const measurement *result
     const double speedup = result->speedup;
 
     if (!out->document) {
-        printf("%-44s %9.3f %9.4f %8.2f %8.1f %9.3f %8.0f%% %8.2fx\n", timed->name, step_ms,
+        const char *verdict = speedup >= shard_target ? " met" : " missed";
+        printf("%-44s %9.3f %9.4f %8.2f %8.1f %9.3f %8.0f%% %8.2fx%s\n", timed->name, step_ms,
                ns_per_parameter, bytes_per_parameter, gb_per_second, floor_ms, 100 * fraction,
-               speedup);
+               speedup, timed->shard_row_length ? verdict : "");
         fflush(stdout);
         return;
     }

@@ -151,8 +151,17 @@ static o8_status read_record(json_t *object, o8_record *record, const o8_checkpo
     return o8_check_tensor_shape(&record->tensor);
 }
 
-static o8_status check_layout(o8_record *record, const o8_options *options) {
+/* In version 1 a shard with short rows had 32 bits without asking for them. */
+static void upgrade_width(o8_tensor *tensor, const o8_options *options) {
+    if (tensor->global_rows && !o8_has_long_rows(tensor) && tensor->dtype != O8_F64 &&
+        !tensor->state_bits && !options->state_bits)
+        tensor->state_bits = 32;
+}
+
+static o8_status check_layout(o8_record *record, const o8_checkpoint *checkpoint) {
+    const o8_options *options = &checkpoint->groups[record->group];
     o8_state stated = record->state;
+    if (checkpoint->version == 1) upgrade_width(&record->tensor, options);
     O8_TRY(o8_describe_record(record, options));
     if (stated.bits == record->state.bits && stated.codec == record->state.codec &&
         record->has_history == (record->state.history.bytes > 0))
@@ -187,7 +196,7 @@ static o8_status read_records(o8_checkpoint *checkpoint, o8_text items) {
         json_t *object = NULL;
         o8_status status = o8_parse_piece(o8_next_item(&items), &object);
         if (status == O8_OK) status = read_record(object, record, checkpoint);
-        if (status == O8_OK) status = check_layout(record, &checkpoint->groups[record->group]);
+        if (status == O8_OK) status = check_layout(record, checkpoint);
         json_decref(object);
         O8_TRY(o8_blame(status, &record->tensor, i));
         /* Version 1 wrote this for a tensor that was given no id. */

@@ -135,4 +135,42 @@ START_TEST(each_version_loads) {
 }
 END_TEST
 
-SUITE(golden) { add_test(suite, each_version_loads, COUNT(versions), QUICK); }
+/* Release 0.1.0 gave these 32 bits. It saved them after 3 steps with the gradients 1 + i % 7. */
+static rig *shards_with_short_rows(void) {
+    rig *r = rig_new(HANDLE);
+    o8_tensor flat = shaped(O8_F32, 700, 1), table = shaped(O8_F32, 9, 64);
+    flat.first_row = 1001;
+    flat.global_rows = 5000;
+    table.first_row = 3;
+    table.global_rows = 1000000;
+    add_named(r, "flat", plain_adamw(), flat);
+    add_named(r, "table", plain_adamw(), table);
+    return r;
+}
+
+START_TEST(shards_of_version_1_keep_their_width_or_convert) {
+    bool convert = _i;
+    rig *first = shards_with_short_rows(), *r = shards_with_short_rows();
+    load(first, path_in(GOLDEN_FOLDER, "v1-shards.safetensors"), convert);
+    load(r, saved(first), false);
+    for (size_t k = 0; k < r->count; k++) {
+        const slot *s = r->slots[k];
+        REQUIRE_EQUAL(s->state.bits, convert ? 8 : 32);
+        REQUIRE_EQUAL(slot_header(s).step, 3);
+        const double *means = array_read(slot_state(s, "exp_avg"));
+        const double *squares = array_read(slot_state(s, "exp_avg_sq"));
+        double tolerance = convert ? 0.02 : 1e-4;
+        for (int64_t i = 0; i < s->weight.size; i++) {
+            double grad = (double)(1 + i % 7);
+            REQUIRE_NEAR(means[i], grad * (1 - pow(0.9, 3)), tolerance);
+            REQUIRE_NEAR(squares[i], grad * grad * (1 - pow(0.999, 3)), tolerance);
+        }
+    }
+    rig_run(r, 1, 1);
+}
+END_TEST
+
+SUITE(golden) {
+    add_test(suite, each_version_loads, COUNT(versions), QUICK);
+    add_test(suite, shards_of_version_1_keep_their_width_or_convert, 2, QUICK);
+}
