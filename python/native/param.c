@@ -12,9 +12,10 @@ static int init(PyObject *object, PyObject *args, PyObject *Py_UNUSED(keywords))
     o8py_param *self = (o8py_param *)object;
     PyObject *options, *name;
     const char *dtype_name;
+    int state_bits;
     long long rows, row_length, first_row, global_rows;
-    if (!PyArg_ParseTuple(args, "O!SsLLLL", o8py_options_type, &options, &name, &dtype_name, &rows,
-                          &row_length, &first_row, &global_rows))
+    if (!PyArg_ParseTuple(args, "O!SsiLLLL", o8py_options_type, &options, &name, &dtype_name,
+                          &state_bits, &rows, &row_length, &first_row, &global_rows))
         return -1;
     o8_dtype dtype = 0;
     while (o8_dtype_name(dtype) && strcmp(o8_dtype_name(dtype), dtype_name) != 0) dtype++;
@@ -22,6 +23,7 @@ static int init(PyObject *object, PyObject *args, PyObject *Py_UNUSED(keywords))
     self->state_version = self->options->state_version;
     self->name = Py_NewRef(name);
     self->tensor = o8_make_tensor(PyBytes_AsString(name), NULL, NULL, dtype, rows, row_length);
+    self->tensor.state_bits = state_bits;
     self->tensor.first_row = first_row;
     self->tensor.global_rows = global_rows;
     o8_status status = o8_state_describe(&self->state, &self->tensor, &self->options->options);

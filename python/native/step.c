@@ -36,35 +36,61 @@ static int all_reduce(void *callable, double *sums, size_t count, void *Py_UNUSE
     return has_failed;
 }
 
-static PyObject *step(PyObject *Py_UNUSED(module), PyObject *args) {
-    PyObject *list, *reducer;
+/* What a step and the measuring before it both take. */
+typedef struct call {
     o8py_target on;
+    PyObject *list, *reducer;
     DLTensor scratch;
-    void *step_state, *grad_scale, *skip;
+    void *step_state, *grad_scale, *skip, *totals;
+    bool only_measures;
+} call;
+
+static o8_status enter(const call *self, o8_config config, const o8_param *params, size_t count,
+                       const o8_workspace *workspace) {
+    if (self->only_measures)
+        return o8_total_grads(&config, params, count, self->totals, workspace, self->on.stream);
+    config.grad_totals_pointer = self->totals;
+    return o8_step(&config, params, count, self->step_state, workspace, self->on.stream);
+}
+
+static PyObject *run(const call *self) {
     o8_workspace workspace = {0};
-    if (!PyArg_ParseTuple(args, "O&OO&O&O&O&O", o8py_parse_target, &on, &list, o8py_address,
-                          &step_state, o8py_view, &scratch, o8py_address, &grad_scale, o8py_address,
-                          &skip, &reducer))
-        return NULL;
-    o8_param *params = params_of(list, &workspace);
+    o8_param *params = params_of(self->list, &workspace);
     if (!params) return NULL;
-    size_t count = PyList_Size(list);
-    o8_config config = ((o8py_param *)PyList_GetItem(list, 0))->options->config;
-    config.device = on.device;
-    config.grad_scale_pointer = grad_scale;
-    config.skip_pointer = skip;
-    config.all_reduce = reducer == Py_None ? NULL : all_reduce;
-    config.all_reduce_context = reducer == Py_None ? NULL : reducer;
-    workspace.device = (o8_buffer){scratch.data, scratch.shape[0]};
+    size_t count = PyList_Size(self->list);
+    o8_config config = ((o8py_param *)PyList_GetItem(self->list, 0))->options->config;
+    config.device = self->on.device;
+    config.grad_scale_pointer = self->grad_scale;
+    config.skip_pointer = self->skip;
+    config.all_reduce = self->reducer == Py_None ? NULL : all_reduce;
+    config.all_reduce_context = self->reducer == Py_None ? NULL : self->reducer;
+    workspace.device = (o8_buffer){self->scratch.data, self->scratch.shape[0]};
     o8_status status = O8_OUT_OF_MEMORY;
     if ((workspace.host.data = malloc(workspace.host.bytes)))
-        O8PY_WITHOUT_GIL(status =
-                             o8_step(&config, params, count, step_state, &workspace, on.stream));
+        O8PY_WITHOUT_GIL(status = enter(self, config, params, count, &workspace));
     else
         PyErr_NoMemory();
     free(workspace.host.data);
     PyMem_Free(params);
     return o8py_result(status);
+}
+
+static PyObject *total_grads(PyObject *Py_UNUSED(module), PyObject *args) {
+    call self = {.only_measures = true};
+    if (!PyArg_ParseTuple(args, "O&OO&OO&", o8py_parse_target, &self.on, &self.list, o8py_view,
+                          &self.scratch, &self.reducer, o8py_address, &self.totals))
+        return NULL;
+    return run(&self);
+}
+
+static PyObject *step(PyObject *Py_UNUSED(module), PyObject *args) {
+    call self = {.only_measures = false};
+    if (!PyArg_ParseTuple(args, "O&OO&OO&O&O&O&", o8py_parse_target, &self.on, &self.list,
+                          o8py_view, &self.scratch, &self.reducer, o8py_address, &self.step_state,
+                          o8py_address, &self.grad_scale, o8py_address, &self.skip, o8py_address,
+                          &self.totals))
+        return NULL;
+    return run(&self);
 }
 
 static PyObject *step_state_offsets(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
@@ -94,6 +120,7 @@ static PyObject *update_alarm(PyObject *Py_UNUSED(module), PyObject *args) {
 }
 
 PyMethodDef o8py_step_functions[] = {{"scratch_bytes", scratch_bytes, METH_O, NULL},
+                                     {"total_grads", total_grads, METH_VARARGS, NULL},
                                      {"step", step, METH_VARARGS, NULL},
                                      {"step_state_offsets", step_state_offsets, METH_NOARGS, NULL},
                                      {"check_step_state", check_step_state, METH_O, NULL},

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 
 from . import _device, _native
+from ._collectives import MeshSums
 from ._entries import ParamState
 from ._geometry import Geometry, check_memory, is_wrapper
 from ._options import GroupOptions
-from ._sharding import MeshSums, local
+from ._sharding import local
 from ._state import Layout
 
 ByPosition = Sequence[Any] | Mapping[int, Any]
@@ -24,7 +25,7 @@ class Binding(Layout):
     def __init__(self, geometry: Geometry, options: GroupOptions, position: int) -> None:
         super().__init__(geometry, options, options.rule)
         self.position, self.device = position, geometry.device
-        self.is_sharded = geometry.sharding.first_row is not None
+        self.is_sharded = bool(geometry.sharding.cuts)
 
     def bind(self, param: torch.Tensor, grad: torch.Tensor, state: ParamState) -> None:
         geometry = self.geometry
@@ -44,7 +45,8 @@ class Binding(Layout):
         )
 
         self.copies_weight = not geometry.is_in_order(local(param))
-        self.needs_copies = self.copies_weight or not geometry.is_in_order(local(grad))
+        copies_grad = geometry.sharding.must_move(grad) or not geometry.is_in_order(local(grad))
+        self.needs_copies = self.copies_weight or copies_grad
         # The imaginary part of a conjugate is a negative view, which DLPack does not show. It has
         # gaps unless it is a single number, and autograd then hands it over as it is.
         self.may_need_copies = self.needs_copies or local(grad).numel() == 1
@@ -54,13 +56,15 @@ class Binding(Layout):
 
 
 class _Copies:
-    """Dense stand-ins, for a wrapper, a weight with gaps or a gradient in another order."""
+    """Dense stand-ins, for a wrapper, a weight with gaps or a gradient that lies otherwise."""
 
     @torch.no_grad()
     def __init__(self, binding: Binding, param: torch.Tensor, grad: torch.Tensor) -> None:
         self._weight, self._grad = local(param), local(grad)
         self._dense_weight = binding.geometry.in_order(self._weight, self._weight.dtype)
-        self._dense_grad = binding.geometry.in_order(self._grad, self._grad.dtype)
+        self._dense_grad = binding.geometry.in_order(
+            binding.geometry.sharding.part_of_grad(grad), grad.dtype
+        )
         binding.point_at("weight", self._dense_weight)
         binding.point_at("grad", self._dense_grad)
 
@@ -76,8 +80,7 @@ class _Copies:
 def _scalar_on(device: torch.device, value: torch.Tensor | float | None) -> torch.Tensor | None:
     if value is None:
         return None
-    scalar = local(torch.as_tensor(value)).reshape(())
-    return scalar.to(device, torch.float32, non_blocking=device.type != "cpu")
+    return _device.sent_to(device, local(torch.as_tensor(value)).reshape(()).float())
 
 
 class Batch:
@@ -104,6 +107,26 @@ class Batch:
             views = [(each.geometry.name, local(params[each.position])) for each in self._bindings]
             _native.check_views([each for each in views if not is_wrapper(each[1])])
 
+    def _copies(self, params: ByPosition, grads: ByPosition) -> list[_Copies]:
+        return [
+            _Copies(each, params[each.position], grads[each.position])
+            for each in self._irregular
+            if each.needs_copies or local(grads[each.position]).is_neg()
+        ]
+
+    def _call(self) -> tuple[Any, list[Binding], torch.Tensor, Any]:
+        on = _device.target_of(self.state.device)
+        scratch = self.state.scratch(on[-1], self._scratch_bytes)
+        all_reduce = functools.partial(self._all_reduce, scratch) if self._is_sharded else None
+        return on, self._bindings, scratch, all_reduce
+
+    def total_grads(self, params: ByPosition, grads: ByPosition) -> torch.Tensor:
+        """The sum of their squares, and the number that are not finite."""
+        _copies = self._copies(params, grads)
+        totals = torch.empty(2, dtype=torch.float64, device=self.state.device)
+        _native.total_grads(*self._call(), totals)
+        return totals
+
     def step(
         self,
         params: ByPosition,
@@ -111,17 +134,12 @@ class Batch:
         zero_grad: bool,
         grad_scale: torch.Tensor | float | None = None,
         found_inf: torch.Tensor | float | None = None,
+        totals: torch.Tensor | None = None,
     ) -> None:
-        copies = [
-            _Copies(each, params[each.position], grads[each.position])
-            for each in self._irregular
-            if each.needs_copies or local(grads[each.position]).is_neg()
-        ]
-        device, step_state = self.state.device, self.state.step_state
-        on = _device.target_of(device)
-        scratch = self.state.scratch(on[-1], self._scratch_bytes)
+        """`totals` are those of all devices, if there are several."""
+        copies, device = self._copies(params, grads), self.state.device
         scale, skip = _scalar_on(device, grad_scale), _scalar_on(device, found_inf)
-        all_reduce = functools.partial(self._all_reduce, scratch) if self._is_sharded else None
+        totals = None if totals is None else _device.sent_to(device, totals)
 
         def finish() -> None:
             for each in copies:
@@ -129,7 +147,7 @@ class Batch:
             torch.autograd.graph.increment_version(map(params.__getitem__, self._positions))
 
         try:
-            _native.step(on, self._bindings, step_state, scratch, scale, skip, all_reduce)
+            _native.step(*self._call(), self.state.step_state, scale, skip, totals)
             finish()
         except ValueError:  # the library has refused, and written nothing
             raise

@@ -25,6 +25,11 @@ def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
+def sent_to(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:
+    """In order on the streams of both devices. Only the CPU has to wait for what it is sent."""
+    return tensor.to(device, non_blocking=device.type != "cpu")
+
+
 class DeviceState:
     def __init__(self, device: torch.device) -> None:
         if is_capturing(device):
@@ -49,6 +54,13 @@ class DeviceState:
         self._on_host.view(torch.int64).copy_(torch.tensor(saved, device="cpu"))
         self.step_state.copy_(self._on_host)
         self._alarm = _native.new_alarm(self._on_host)
+
+    def follow(self, other: "DeviceState") -> None:
+        """Takes over its loss scale and its count of skipped steps, but not that of elements."""
+        nonfinite = self.field("nonfinite", torch.int64)
+        own_count = nonfinite.clone()
+        self.step_state.copy_(sent_to(self.device, other.step_state))
+        nonfinite.copy_(own_count)
 
     def scratch(self, stream: int, size: int) -> torch.Tensor:
         """Steps in backward may run on several streams at once, so each stream has its own. An

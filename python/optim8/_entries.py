@@ -3,9 +3,13 @@
 At 32 bits there are just `step` and torch's arrays, such as `exp_avg`. 8-bit state has instead:
 
 exp_avg_codes and so on     other names, so that no code takes them for values
-scales                      as in the library's state
+scales                      as in the library's state, or a grid
 nonfinite, ratio_eps_bits   the rest of the library's header
 format, codec, order        numbers: the version, the coding, and the order that blocks follow
+
+Shards that are not cut between long rows have blocks of their own. Their scales are a grid, with
+the tensor's dimensions and one more. Each shard has a cell there: a label that gives its cuts, then
+its scales, then zeros up to the length that the largest shard needs.
 
 `residual` and `history` come with their options. Any other entry is the caller's, and is carried
 along. Where the caller's has one of these names first, the optimizer's is `optim8_scales` or the
@@ -20,9 +24,10 @@ from typing import Any
 import torch
 
 from . import _native
+from ._cuts import label_of
 from ._geometry import check_memory
 from ._keywords import ARRAYS, CODECS
-from ._sharding import local
+from ._sharding import Sharding, local
 
 ParamState = dict[str, Any]
 
@@ -182,6 +187,26 @@ def restore_description(state: ParamState) -> None:
         numbers = _descriptions.get(local(state["format"]).untyped_storage(), ())
         for key, number in zip(DESCRIPTION, numbers, strict=False):
             state[key].fill_(number)
+
+
+def is_grid(scales: torch.Tensor, dims: int) -> bool:
+    return scales.dim() == dims + 1 and math.prod(scales.shape[:-1]) > 1
+
+
+def write_label(cell: torch.Tensor, label: list[int]) -> None:
+    if label:
+        cell.view(-1)[: len(label)].copy_(torch.tensor(label, device="cpu"), non_blocking=True)
+
+
+def restore_label(state: ParamState, param: torch.Tensor) -> None:
+    """Steps do not read that either, and a reset may have zeroed it."""
+    scales = state.get("scales")
+    if (
+        isinstance(scales, torch.Tensor)
+        and is_grid(scales, param.dim())
+        and not local(scales).view(-1)[0]
+    ):
+        write_label(local(scales), label_of(Sharding(param).cuts))
 
 
 def read_description(state: ParamState, dims: int, name: str) -> tuple[int, tuple[int, ...]]:

@@ -5,6 +5,7 @@ import math
 
 import torch
 
+from ._native import BLOCK_SIZE
 from ._sharding import Sharding, local
 
 DTYPES = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16", torch.float64: "f64"}
@@ -75,17 +76,37 @@ class Geometry:
         shapes = tuple(param.shape), tuple(weight.shape)
         return Geometry(name, weight.dtype, weight.device, *shapes, order, Sharding(param, name))
 
-    def rows(self, *, whole: bool = False) -> tuple[int, int, int, int]:
-        """The library's rows, row_length, first_row and global_rows, of this shard or of all."""
-        sizes = [(self.shape if whole else self.local_shape)[dim] for dim in self.order]
-        if (first := self.sharding.first_row) is not None:
-            return sizes[0], math.prod(sizes[1:]), 0 if whole else first, self.shape[0]
+    def rows(self) -> tuple[int, int, int, int]:
+        """The library's rows, row_length, first_row and global_rows."""
+        sizes = [self.local_shape[dim] for dim in self.order]
+        if self.sharding.cuts:
+            return (
+                sizes[0],
+                math.prod(sizes[1:]),
+                self.sharding.first_row(self.shape),
+                self.shape[0],
+            )
         rows = sizes.pop(0) if len(sizes) > 1 else 1
         return rows, math.prod(sizes), 0, 0
 
-    def unsharded(self) -> "Geometry":
+    def has_long_rows(self) -> bool:
+        """Then no block of the whole tensor crosses a row."""
+        return math.prod(self.shape[1:]) >= BLOCK_SIZE
+
+    def has_own_blocks(self) -> bool:
+        """Whether it is a shard whose blocks are not simply some of the whole tensor's."""
+        return any(cut.dim or not self.has_long_rows() for cut in self.sharding.cuts)
+
+    def sharding_of(self, key: str) -> Sharding:
+        """Of an entry of its state."""
+        if key == "scales" and self.has_own_blocks():
+            return self.sharding.of_grid(len(self.shape))
+        return self.sharding
+
+    def plain(self, shape: tuple[int, ...]) -> "Geometry":
+        """That of a whole tensor on the CPU which has this shape."""
         cpu = torch.device("cpu")
-        return dataclasses.replace(self, device=cpu, local_shape=self.shape, sharding=Sharding())
+        return Geometry(self.name, self.dtype, cpu, shape, shape, self.order, Sharding())
 
     def is_in_order(self, tensor: torch.Tensor) -> bool:
         """And aligned, which a weight that is mapped from a safetensors file may not be. And not a
@@ -123,10 +144,12 @@ class Geometry:
             raise ValueError(f"{name} has a sparse gradient, and only dense ones are supported")
         if part.dtype not in DTYPES:
             raise ValueError(f"{name} has a gradient of {part.dtype}, which is not supported")
-        self.sharding.check_grad(grad)
-        if (part.shape, part.device) != (self.local_shape, self.device):
+        shapes = (self.local_shape, tuple(part.shape))
+        if self.sharding.must_move(grad):
+            shapes = (self.shape, tuple(grad.shape))
+        if (shapes[0], self.device) != (shapes[1], part.device):
             raise ValueError(
-                f"{name} is {self.local_shape} on {self.device}, "
-                f"and its gradient is {tuple(part.shape)} on {part.device}"
+                f"{name} is {shapes[0]} on {self.device}, "
+                f"and its gradient is {shapes[1]} on {part.device}"
             )
         check_memory(part, f"{name} has a gradient that")

@@ -25,8 +25,8 @@ class Options:
     def first_loss_scale(self) -> float: ...
 
 class Param:
-    def __init__(self, options: Options, name: bytes, dtype: str, *rows: int) -> None:
-        """`rows` are o8_tensor's rows, row_length, first_row and global_rows."""
+    def __init__(self, options: Options, name: bytes, dtype: str, *sizes: int) -> None:
+        """`sizes` are o8_tensor's state_bits, rows, row_length, first_row and global_rows."""
     def describe(self) -> tuple[int, int, int, list[tuple[str, int]], dict[str, int]]:
         """The state's bits, codec and rows, and the bytes of its arrays and its other buffers."""
     def point_at(self, buffer: str, tensor: Tensor) -> None: ...
@@ -49,14 +49,22 @@ def refresh(
     the positions of the others, and whether any weight has moved."""
 
 def scratch_bytes(params: Sequence[Param]) -> int: ...
+def total_grads(
+    on: _Target,
+    params: Sequence[Param],
+    scratch: Tensor,
+    all_reduce: Callable[[int, int], None] | None,
+    totals: Tensor,
+) -> None: ...
 def step(
     on: _Target,
     params: Sequence[Param],
-    step_state: Tensor,
     scratch: Tensor,
+    all_reduce: Callable[[int, int], None] | None,
+    step_state: Tensor,
     grad_scale: Tensor | None,
     skip: Tensor | None,
-    all_reduce: Callable[[int, int], None] | None,
+    totals: Tensor | None,
 ) -> None: ...
 def step_state_offsets() -> dict[str, int]: ...
 def check_step_state(step_state: Tensor) -> None: ...

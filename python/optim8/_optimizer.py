@@ -7,8 +7,8 @@ from typing import Any, ClassVar, overload
 
 import torch
 
-from . import _engines, _overlay, _state_dict, _step_state
-from ._entries import read_header, restore_description, split
+from . import _engines, _overlay, _planner, _state_dict, _step_state
+from ._entries import read_header, restore_description, restore_label, split
 from ._keywords import (
     IMPLEMENTATION,
     IN_EVERY_GROUP,
@@ -226,7 +226,9 @@ class Optimizer(torch.optim.Optimizer):
         """Returns the step state."""
         for key, state in self.state.items():
             if isinstance(key, torch.Tensor):
-                restore_description(split(state, self._rule)[0])
+                own, _ = split(state, self._rule)
+                restore_description(own)
+                restore_label(own, key)
         return next((each.saved() for each in self._stepper.devices.values()), _step_state.FRESH)
 
     def state_dict(self) -> StateDict:
@@ -244,12 +246,12 @@ class Optimizer(torch.optim.Optimizer):
             if _engines.is_under_fsdp1(params_in(self.param_groups)):
                 states.update(_state_dict.decoded_on_cpu(self, groups))
             groups[0][_step_state.KEY] = _step_state.packed(words, map(states.get, keys))
-            if _overlay.is_being_prepared():
-                states.update({key: _overlay.with_vacancies(states[key]) for key in keys})
+            if loader := _overlay.asking_loader():
                 groups[0][_step_state.KEY] = _step_state.with_vacancies(words)
-                optional = [*options_of(self._rule), *IMPLEMENTATION]
-                groups[:] = [_overlay.with_vacancies(group, optional) for group in groups]
+                param = params_in(self.param_groups)[0]
+                _overlay.make_room(state_dict, self._rule, param, loader.broadcast_from_rank0)
 
+        _planner.prepare()
         # The user's hooks come after, and see all of it.
         with self.register_state_dict_post_hook(complete, prepend=True):
             return super().state_dict()
@@ -265,6 +267,8 @@ class Optimizer(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Loads state and options. A load that fails or is interrupted changes nothing.
+
+        With DTensors all ranks must call it, and an error on one is raised on all.
 
         Args:
             state_dict: One of optim8, torch.optim or bitsandbytes. Its options replace the groups',

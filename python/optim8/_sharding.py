@@ -1,11 +1,13 @@
-"""All that the package knows of DTensors: how they are cut, their state's form, and their sums."""
+"""All that the package knows of DTensors: how they are cut, and how to join and part them."""
 
-import math
+import copy
 import sys
 from typing import TYPE_CHECKING, cast
 
 import torch
 import torch.distributed as dist
+
+from ._cuts import Cut, Cuts, grid_of, largest, overlaps, runs_of, shape_of
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
@@ -32,115 +34,118 @@ def is_replica(param: torch.Tensor) -> bool:
     return has_ranks and as_dtensor(param) is None
 
 
-def _first_row(param: "DTensor", name: str) -> int | None:
-    from torch.distributed.tensor import Shard
+def wait_for_offloaded_grad(param: torch.Tensor) -> None:
+    """For a hook in backward. Until torch 2.12, FSDP calls it while the gradient is still on its
+    way to the CPU, on the stream that is current."""
+    spread = as_dtensor(param)
+    if spread is not None and local(param).device.type != spread.device_mesh.device_type:
+        torch.get_device_module(spread.device_mesh.device_type).current_stream().synchronize()
 
-    if param.device_mesh.get_coordinate() is None:
+
+def _cuts_of(tensor: "DTensor", name: str) -> Cuts:
+    from torch.distributed.tensor.placement_types import Shard, _StridedShard
+
+    mesh, cuts = tensor.device_mesh, []
+    if (coordinate := mesh.get_coordinate()) is None:
         raise ValueError(f"{name} is on a device mesh that this rank is not part of")
-    cuts = [(dim, each) for dim, each in enumerate(param.placements) if not each.is_replicate()]
-    if not cuts:
-        return None
-    mesh_dim, placement = cuts[0]
-    if len(cuts) > 1 or type(placement) is not Shard or placement.dim != 0:
-        raise ValueError(
-            f"{name} has the placements {param.placements}. State can be cut only between rows: "
-            "Shard(0) on one dimension of the mesh, and Replicate() on the others"
-        )
-    rows, mesh = param.shape[0], param.device_mesh
-    rows_each = math.ceil(rows / mesh.size(mesh_dim))
-    first = min(mesh.get_local_rank(mesh_dim) * rows_each, rows)
-    if len(local(param)) != min(rows_each, rows - first):
-        raise ValueError(f"{name} is not cut as torch.chunk cuts it, which Shard(0) stands for")
-    return first
+    for placement, size, index in zip(tensor.placements, mesh.shape, coordinate, strict=True):
+        if size == 1 or placement.is_replicate():
+            continue
+        if not isinstance(placement, Shard | _StridedShard):
+            raise ValueError(
+                f"{name} has the placements {tensor.placements}, and each must shard or replicate"
+            )
+        groups = getattr(placement, "split_factor", 1)
+        cuts.append(Cut(placement.dim % tensor.dim(), groups, size, index))
+    if local(tensor).shape != shape_of(tensor.shape, tuple(cuts)):
+        raise ValueError(f"{name} is not cut as torch.chunk cuts it, which Shard stands for")
+    return tuple(cuts)
+
+
+def take(whole: torch.Tensor, cuts: Cuts) -> torch.Tensor:
+    """A shard of it, which is a view unless the shard has gaps."""
+    boxes = overlaps(whole.shape, cuts, ())
+    if len(boxes) == 1:
+        return whole[boxes[0][1]] if cuts else whole
+    part = whole.new_empty(shape_of(whole.shape, cuts))
+    for here, there in boxes:
+        part[here] = whole[there]
+    return part
 
 
 class Sharding:
-    """How a tensor lies among ranks. A plain tensor has no mesh."""
+    """How a tensor lies among ranks. A plain tensor has no mesh, and a whole one has no cuts."""
 
     def __init__(self, tensor: torch.Tensor | None = None, name: str = "") -> None:
         spread = as_dtensor(tensor)
         self.name = name
         self.mesh = None if spread is None else spread.device_mesh
         self.placements = () if spread is None else spread.placements
-        self.first_row = None if spread is None else _first_row(spread, name)  # None if not cut
-        self._rows = 0 if spread is None or self.first_row is None else len(local(spread))
+        self.cuts = () if spread is None else _cuts_of(spread, name)
 
-    def check_grad(self, grad: torch.Tensor) -> None:
-        spread = as_dtensor(grad)
-        if self.mesh is not None and spread is not None and spread.placements != self.placements:
-            raise ValueError(
-                f"{self.name} is placed as {self.placements}, "
-                f"and its gradient as {spread.placements}"
-            )
+    def of_grid(self, dims: int) -> "Sharding":
+        """For a tensor that has one element for each shard. Strided placements give each rank one
+        only where a later cut takes the groups apart, as under FSDP."""
+        from torch.distributed.tensor import Shard
+
+        if set(shape_of(grid_of(dims, self.cuts), largest(self.cuts))) == {1}:
+            return self
+        plain = copy.copy(self)
+        plain.cuts = tuple(cut._replace(groups=1) for cut in self.cuts)
+        plain.placements = tuple(
+            Shard(each.dim) if hasattr(each, "dim") else each for each in self.placements
+        )
+        return plain
+
+    def first_row(self, shape: tuple[int, ...]) -> int:
+        return min((run.start for run in runs_of(shape, self.cuts)[0]), default=0)
+
+    def is_first_copy(self) -> bool:
+        """Among the ranks of the mesh that hold the same elements."""
+        coordinate = (self.mesh and self.mesh.get_coordinate()) or ()
+        pairs = zip(coordinate, self.placements, strict=True)
+        return not any(index for index, placement in pairs if placement.is_replicate())
+
+    def must_move(self, grad: torch.Tensor) -> bool:
+        """Sequence parallelism leaves the gradient of a replicated weight as partial sums."""
+        return self.mesh is not None and getattr(grad, "placements", None) not in (
+            None,
+            self.placements,
+        )
+
+    def part_of_grad(self, grad: torch.Tensor) -> torch.Tensor:
+        if self.must_move(grad):
+            return cast("DTensor", grad).redistribute(placements=self.placements).to_local()
+        return local(grad)
 
     def check_entry(self, key: str, entry: torch.Tensor) -> None:
-        if self.first_row is not None and getattr(entry, "placements", ()) != self.placements:
-            raise ValueError(f"{self.name}: {key} is not sharded like the parameter")
-
-    def part_of(self, key: str, tensor: torch.Tensor) -> torch.Tensor:
-        """This rank's part of a tensor that is whole, or sharded like the parameter."""
-        part, spread = local(tensor), as_dtensor(tensor)
-        if spread is None or part.shape == tensor.shape:
-            if self.first_row is None or part.dim() == 0:
-                return part
-            return part[self.first_row : self.first_row + self._rows]
-        ours = self.mesh is not None and (self.placements, self.mesh.shape, self._rows)
-        if (spread.placements, spread.device_mesh.shape, len(part)) != ours:
+        if Sharding(entry, f"{self.name}: {key}").cuts != self.cuts:
             raise ValueError(
                 f"{self.name}: {key} is not sharded like the parameter. "
                 "torch.distributed.checkpoint reshards it"
             )
-        return part
+
+    def part_of(self, key: str, tensor: torch.Tensor) -> torch.Tensor:
+        """This rank's part of a tensor that is whole, or sharded like the parameter."""
+        if Sharding(tensor, f"{self.name}: {key}").cuts:
+            self.check_entry(key, tensor)
+            return local(tensor)
+        has_the_dims = all(cut.dim < tensor.dim() for cut in self.cuts)  # or it is refused later
+        return take(local(tensor), self.cuts if has_the_dims else ())
 
     def spread(self, part: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
         """`part` as this rank's share of a tensor that is placed like the parameter."""
         if self.mesh is None:
             return part
-        from torch.distributed.tensor import DTensor
+        from torch.distributed.tensor import DTensor, Replicate
         from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
+        # Scales may lack a dimension that is sharded over a single rank.
+        placements = tuple(
+            each if getattr(each, "dim", -1) < len(shape) else Replicate()
+            for each in self.placements
+        )
         # from_local() would move it to the mesh's device, away from weights that FSDP offloads.
         meta = TensorMeta(torch.Size(shape), torch.empty(shape, device="meta").stride(), part.dtype)
-        spec = DTensorSpec(self.mesh, self.placements, tensor_meta=meta)
+        spec = DTensorSpec(self.mesh, placements, tensor_meta=meta)
         return DTensor(part, spec, requires_grad=False)
-
-
-class MeshSums:
-    """Reduces the sums of all tensors, for clipping, skipping and trust ratios, in one collective.
-    Each piece of a tensor is counted on one rank alone, so replicas do not inflate a norm, and all
-    ranks get the same bits."""
-
-    def __init__(self, shardings: list[Sharding], device: torch.device) -> None:
-        mesh, *others = (
-            each.mesh for each in shardings if each.mesh is not None and each.first_row is not None
-        )
-        if any(other != mesh for other in others):
-            raise ValueError(
-                "clipping, skipping and trust ratios need all sharded parameters of an optimizer "
-                "on one device mesh"
-            )
-        coordinate = mesh.get_coordinate() or ()
-
-        def counts_elsewhere(sharding: Sharding) -> bool:
-            if sharding.first_row is None:
-                return any(coordinate)
-            pairs = zip(coordinate, sharding.placements, strict=True)
-            return any(index for index, placement in pairs if placement.is_replicate())
-
-        # Copying a mask makes a GPU wait, and stepping in backward comes here for each parameter.
-        elsewhere = list(map(counts_elsewhere, shardings))
-        if len(set(elsewhere)) == 1:
-            self._elsewhere = torch.full((1, 1), elsewhere[0], device=device)
-        else:
-            self._elsewhere = torch.tensor(elsewhere, device=device).unsqueeze(1)
-        self._device_type = mesh.device_type
-        self._group = dist.group.WORLD
-        if mesh.ndim == 1 or mesh.size() != dist.get_world_size():
-            self._group = (mesh if mesh.ndim == 1 else mesh._flatten()).get_group()
-
-    def reduce(self, sums: torch.Tensor) -> None:
-        own = sums.view(-1, 2).masked_fill_(self._elsewhere, 0)
-        is_offloaded = own.device.type != self._device_type  # by FSDP, and NCCL needs a GPU
-        staged = own.to(self._device_type) if is_offloaded else own
-        dist.all_reduce(staged, group=self._group)
-        own.copy_(staged)

@@ -9,6 +9,7 @@ import torch
 
 from . import _device, _native
 from . import _entries as entries
+from ._cuts import grid_of, label_of, largest, shape_of
 from ._entries import CODES, DESCRIPTION, HEADER, ParamState
 from ._format_1 import upgraded
 from ._geometry import DTYPES, Geometry
@@ -24,11 +25,12 @@ class Layout(_native.Param):
 
     def __init__(self, geometry: Geometry, options: _native.Options, rule: str) -> None:
         tensor = (options, geometry.name.encode(errors="replace"), DTYPES[geometry.dtype])
-        super().__init__(*tensor, *geometry.rows())
+        # All shards have the width of the whole, and an empty one's sizes would say nothing.
+        whole = _native.Param(*tensor, 0, *geometry.plain(geometry.shape).rows())
+        bits, self._codec, rows, arrays, sizes = whole.describe()
+        forced_bits = 0 if bits == 64 else bits
+        super().__init__(*tensor, forced_bits, *geometry.rows())
         self.geometry, self.rule = geometry, rule
-        bits, self._codec, self._rows, _, _ = self.describe()
-        # An empty shard's sizes say nothing, so they are taken from the whole.
-        *_, rows, arrays, sizes = _native.Param(*tensor, *geometry.rows(whole=True)).describe()
         self.names = [name for name, _ in arrays]
         self.has_codes = bits == 8 and bool(arrays)
         self._header_keys = HEADER if self.has_codes else HEADER[:1]
@@ -42,8 +44,16 @@ class Layout(_native.Param):
         }
         if nbytes := sizes["residual"]:
             self.buffers["residual"] = (torch.int8 if nbytes == size else torch.int16, shape)
+        self._label: list[int] = []
         if nbytes := sizes["scales"]:
-            self.buffers["scales"] = (torch.int32, (rows, nbytes // 4 // rows))
+            cuts = geometry.sharding.cuts
+            scales_shape: tuple[int, ...] = (rows, nbytes // 4 // rows)
+            if geometry.has_own_blocks():
+                widest = geometry.plain(shape_of(shape, largest(cuts)))
+                nbytes = _native.Param(*tensor, 8, *widest.rows()).describe()[-1]["scales"]
+                self._label = label_of(cuts)
+                scales_shape = (*grid_of(len(shape), cuts), len(self._label) + nbytes // 4)
+            self.buffers["scales"] = (torch.int32, scales_shape)
         if nbytes := sizes["history"]:
             self.buffers["history"] = (torch.int64, (nbytes // 8,))
 
@@ -63,14 +73,20 @@ class Layout(_native.Param):
         dtype, shape = self.buffers[key]
         if key not in ("scales", "history"):
             return self.geometry.zeros(dtype)
-        shape = (self._rows, shape[1]) if key == "scales" else shape
-        return torch.zeros(shape, dtype=dtype, device=self.geometry.device)
+        device = self.geometry.device
+        if key == "history":
+            return torch.zeros(shape, dtype=dtype, device=device)
+        scales = torch.zeros(
+            shape_of(shape, self.geometry.sharding_of(key).cuts), dtype=dtype, device=device
+        )
+        entries.write_label(scales, self._label)
+        return scales
 
     def _entry(self, key: str, part: torch.Tensor) -> torch.Tensor:
         dtype, shape = self.buffers[key]
         if dtype == torch.int16:
             part, shape = part.unsqueeze(-1).view(torch.uint8), (*shape, 2)
-        return part if key == "history" else self.geometry.sharding.spread(part, shape)
+        return part if key == "history" else self.geometry.sharding_of(key).spread(part, shape)
 
     def _header(self, numbers: list[int]) -> ParamState:
         header = entries.new_header(numbers, self.geometry.device)
@@ -79,7 +95,7 @@ class Layout(_native.Param):
     def _part(self, key: str, value: object, shape: tuple[int, ...]) -> torch.Tensor:
         entry = self.geometry.with_shape(key, value, shape)
         if key != "history":
-            self.geometry.sharding.check_entry(key, entry)
+            self.geometry.sharding_of(key).check_entry(key, entry)
         return local(entry)
 
     def fresh(self) -> ParamState:
@@ -97,16 +113,15 @@ class Layout(_native.Param):
             is_paired = dtype == torch.int16
             stored = self._part(key, own[key], (*shape, 2) if is_paired else shape)
             part = entries.as_words(stored) if is_paired else stored
-            expected = {"scales": (self._rows, *shape[1:]), "history": shape}
-            if part.shape != expected.get(key, geometry.local_shape):
-                raise ValueError(f"{geometry.name}: {key} is not sharded like the parameter")
-            if key in expected:
+            if key in ("scales", "history"):
                 part = part.to(geometry.device).contiguous()
             else:
                 part = geometry.in_order(part, dtype)
             is_same = (part.data_ptr(), part.device) == (stored.data_ptr(), stored.device)
             if not is_same or (part.dtype != stored.dtype and not is_paired):
                 own[key] = self._entry(key, part)
+            if key == "scales":
+                part = part.view(-1)[len(self._label) :]
             self.point_at(key.removesuffix(CODES), part)
         if not entries.has_header(own, geometry.device):
             own |= self._header(entries.read_header(own, geometry.name))
@@ -128,6 +143,7 @@ class Layout(_native.Param):
         if entries.coded_names(own) <= own.keys():  # values have been set in place of all codes
             own = entries.without_codes(own) | counts
         source, stored = _stored_layout(own, geometry, self.rule)
+        stored = source._attach(stored)
         if source.geometry.order != geometry.order:
             return self._converted(decoded(own, geometry, self.rule) | counts)
         arrays = {
@@ -164,7 +180,7 @@ class Layout(_native.Param):
 
 
 def _stored_layout(own: ParamState, geometry: Geometry, rule: str) -> tuple[Layout, ParamState]:
-    """The layout that the entries have now, and those that it is attached to."""
+    """The layout that the entries have now, and those that it can be attached to."""
     options, coded = _native.Options(rule), entries.coded_names(own)
     names = coded or ARRAYS[rule] & own.keys()
     # An array that is of another variant, as in torch's centered RMSprop, is converted beside them.
@@ -193,11 +209,30 @@ def _stored_layout(own: ParamState, geometry: Geometry, rule: str) -> tuple[Layo
             f"{geometry.name}: the state is not that of {rule}, "
             "or its codes or scales were cast to another dtype"
         )
-    return layout, layout._attach(stored)
+    return layout, stored
+
+
+def _values(source: Layout, stored: ParamState) -> ParamState:
+    _attached = source._attach(stored)
+    source.check_state(_device.target_of(source.geometry.device))
+    return source.export(source.names)
 
 
 def decoded(own: ParamState, geometry: Geometry, rule: str) -> ParamState:
     """The entries with values in place of codes. Values that were set beside codes replace them."""
-    source, _attached = _stored_layout(own, geometry, rule)
-    source.check_state(_device.target_of(geometry.device))
-    return source.export(source.names) | entries.without_codes(own)
+    return _values(*_stored_layout(own, geometry, rule)) | entries.without_codes(own)
+
+
+def decoded_shard(
+    own: ParamState, scales: torch.Tensor, geometry: Geometry, rule: str
+) -> ParamState:
+    """The values of a saved shard, whose scales may have any shape, and padding behind them."""
+    source, stored = _stored_layout(own | {"scales": scales}, geometry, rule)
+    _, shape = source.buffers["scales"]
+    if scales.numel() >= math.prod(shape):
+        stored["scales"] = scales.flatten()[: math.prod(shape)].view(shape)
+    return _values(source, stored)
+
+
+def whole_scales_shape(own: ParamState, geometry: Geometry, rule: str) -> tuple[int, ...]:
+    return _stored_layout(own, geometry.plain(geometry.shape), rule)[0].buffers["scales"][1]

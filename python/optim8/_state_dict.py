@@ -7,16 +7,19 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import torch
 
-from . import _bitsandbytes_format, _device, _overlay, _step_state
+from . import _bitsandbytes_format, _device, _overlay, _planner, _step_state
 from . import _entries as entries
+from ._collectives import failing_together
 from ._entries import ParamState
+from ._format_1 import upgraded
 from ._geometry import Geometry, check_memory
 from ._keywords import ARRAYS, IMPLEMENTATION, STEP_KEYS, Group, options_of
 from ._options import GroupOptions, check_step_options
 from ._overrides import overrides_in
+from ._resharding import resharded
 from ._sharding import as_dtensor, local
 from ._state import Layout, decoded
-from ._stepper import indices_in, name_of
+from ._stepper import indices_in, name_of, params_in
 
 if TYPE_CHECKING:
     from ._optimizer import Optimizer
@@ -49,7 +52,6 @@ def _merged_group(into: "Optimizer", current: Group, saved: Group, is_bitsandbyt
     }
     if into._fixed_bits:
         ignored.add("optim_bits")
-    saved = _overlay.without_vacancies(saved)
     kept = {key: current.get(key, default) for key, default in into.defaults.items()}
     if is_bitsandbytes or "optim_bits" not in saved:
         if is_bitsandbytes or _bitsandbytes_format.is_group(saved, rule):
@@ -69,7 +71,8 @@ def _copy_of_own(key: str, value: torch.Tensor, geometry: Geometry) -> torch.Ten
         return local(value).to("cpu", copy=True)
     if key in (*entries.HEADER, "history"):
         return local(value).clone()
-    return geometry.sharding.spread(geometry.sharding.part_of(key, value).clone(), value.shape)
+    sharding = geometry.sharding_of(key)
+    return sharding.spread(sharding.part_of(key, value).clone(), value.shape)
 
 
 def _copy_of_callers(value: object, device: torch.device) -> object:
@@ -94,9 +97,7 @@ def _loaded_state(saved: ParamState, current: ParamState, layout: Layout) -> Par
     callers = {key: _copy_of_callers(value, geometry.device) for key, value in callers.items()}
     if not own:
         return callers
-    has_whole_codes = "scales" in own and as_dtensor(own["scales"]) is None
-    if has_whole_codes and geometry.sharding.mesh is not None and not layout.fits(own):
-        own = decoded(own, geometry.unsharded(), rule)  # their blocks may cross the cuts
+    own = resharded(own, geometry, rule)
     live = set(map(id, current.values()))
     for key, value in own.items():
         if isinstance(value, torch.Tensor) and id(value) not in live:
@@ -113,20 +114,14 @@ def _each_param(groups: list[Group], packed: list[Group]) -> Iterator[tuple[int,
         yield number, key, param, name_of(groups, (number, i))
 
 
-@torch.no_grad()
-def load(into: "Optimizer", saved: StateDict) -> Loaded:
-    rule, groups = into._rule, into.param_groups
-    if missing := {"state", "param_groups"} - saved.keys():
-        raise ValueError(f"this is no optimizer's state dict: it lacks {sorted(missing)}")
-    packed = saved["param_groups"]
+def _load(into: "Optimizer", arrival: _overlay.Arrival) -> Loaded:
+    rule, groups, packed = into._rule, into.param_groups, arrival.groups()
     sizes, saved_sizes = ([len(each["params"]) for each in side] for side in (groups, packed))
     if sizes != saved_sizes:
         raise ValueError(
             f"the state dict has groups of {saved_sizes} parameters, and the optimizer of {sizes}"
         )
-    keys = {key for group in packed for key in group["params"]}
-    of_params = {key: state for key, state in saved["state"].items() if key in keys and state}
-    is_bitsandbytes = any(map(_bitsandbytes_format.is_state, of_params.values()))
+    is_bitsandbytes = arrival.has_state_that(_bitsandbytes_format.is_state, packed)
     merged = [
         _merged_group(into, *each, is_bitsandbytes) for each in zip(groups, packed, strict=True)
     ]
@@ -135,21 +130,37 @@ def load(into: "Optimizer", saved: StateDict) -> Loaded:
     options = [GroupOptions(rule, group) for group in merged]
     check_step_options(options)
 
-    states = {key: state for key, state in saved["state"].items() if key not in keys}
-    arrived, overrides = {}, overrides_in(groups, rule)
+    overrides = overrides_in(groups, rule)
+    states, arrived, failure = arrival.of_no_parameter(packed), [], None
     for number, key, param, name in _each_param(groups, merged):
-        if key in of_params and param.numel():
+        state, current = _planner.unflattened(arrival.state(key)), into.state.get(param, {})
+        if not (state and param.numel()):
+            if current and arrival.is_overlaid:  # as torch's loader would have it
+                states[param] = current
+            continue
+        try:
             group = merged[number] | overrides.get(id(param), {})
             own = GroupOptions(rule, group) if id(param) in overrides else options[number]
             layout = Layout(Geometry.of(param, name), own, rule)
-            current = into.state.get(param, {})
-            state = arrived[key] = _overlay.saved_part(of_params[key], current, layout)
+            arrived.append(state := upgraded(state, param.dim(), name))
             if _bitsandbytes_format.is_state(state):
                 state = _bitsandbytes_format.import_state(state, param, layout, group)
             states[param] = _loaded_state(state, current, layout)
+        except Exception as error:  # other ranks count on this one for the rest of a broadcast
+            failure = failure or error
+    if failure:
+        raise failure
     if census and into.state:  # such loaders give the optimizer state first
-        census.check_arrival(_step_state.Census.of(arrived.values()))
+        census.check_arrival(_step_state.Census.of(arrived))
     return Loaded(merged, states, step_state)
+
+
+@torch.no_grad()
+def load(into: "Optimizer", saved: StateDict) -> Loaded:
+    params = params_in(into.param_groups)
+    arrival = _overlay.Arrival(saved, params)
+    with failing_together(params, in_all_the_world=arrival.broadcasts):
+        return _load(into, arrival)
 
 
 @torch.no_grad()

@@ -1,8 +1,8 @@
 """What a state dict has beside the parameters' states: a list of integers in its first group.
 
 It starts with the library's step state, which was all of it in format 1. The format and a census
-follow. Distributed loaders pass over entries that the optimizer has no place for, and the census
-shows that. It is all one key, since they also insist on finding each key of a group in the file.
+follow. A distributed loader may pass over entries that the optimizer has no place for, and the
+census shows that. It is all one key, since loaders also want each key of a group to be in the file.
 """
 
 import operator
@@ -53,8 +53,7 @@ class Census(NamedTuple):
             if is_missing:
                 raise ValueError(
                     f"the saved {part} did not arrive. Build the optimizer with the optim_bits, "
-                    "rounding and percentile_clipping of the saved run, and go between sharded "
-                    "and unsharded runs without broadcast_from_rank0"
+                    "rounding and percentile_clipping of the saved run"
                 )
 
 

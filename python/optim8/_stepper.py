@@ -11,13 +11,13 @@ import torch
 
 from . import _native
 from ._batch import Batch, Binding
-from ._device import DeviceState
+from ._device import DeviceState, sent_to
 from ._entries import ParamState
 from ._geometry import Geometry
 from ._keywords import Group
 from ._options import GroupOptions, check_step_options
 from ._overrides import ORIGIN
-from ._sharding import local
+from ._sharding import local, wait_for_offloaded_grad
 from ._ties import joint_grad, ties_in
 
 States = MutableMapping[torch.Tensor, ParamState]
@@ -169,6 +169,37 @@ class Stepper:
         self._may_share_memory = bool(ties)
         return self._run(groups, params, grads, ties, (grad_scale, found_inf))
 
+    def _step_together(
+        self,
+        groups: list[Group],
+        params: list[torch.Tensor],
+        grads: list[Any],
+        from_grad_scaler: tuple[Any, Any],
+    ) -> None:
+        """Devices that clip or skip as one: by the same totals, and the main one's loss scale."""
+        batches, main, totals = self._batched[1], self.main_state(groups), None
+        followers = [batch.state for batch in batches if batch.state is not main]
+        for state in followers:
+            state.follow(main)
+        if len(batches) > 1 and self._options[0].needs_all_grads():
+            first, *parts = (batch.total_grads(params, grads) for batch in batches)
+            totals = sum((sent_to(first.device, part) for part in parts), first)
+        self._step_each(groups, params, grads, (*from_grad_scaler, totals))
+        if followers and len(followers) == len(batches):  # the main device had no gradient
+            main.follow(followers[0])
+
+    def _step_each(
+        self,
+        groups: list[Group],
+        params: list[torch.Tensor],
+        grads: list[Any],
+        inputs: tuple[Any, ...],
+    ) -> None:
+        for batch in self._batched[1]:
+            for options, group in zip(self._options, groups, strict=True):
+                options.follow_lr(group["lr"], batch.state.device)
+            batch.step(params, grads, groups[0]["zero_grad"], *inputs)
+
     def _run(
         self,
         groups: list[Group],
@@ -178,16 +209,11 @@ class Stepper:
         from_grad_scaler: tuple[Any, Any],
     ) -> None:
         batches, zero_grad = self._batched[1], groups[0]["zero_grad"]
-        if len(batches) > 1 and self._options[0].needs_all_grads():
-            raise ValueError(
-                "max_grad_norm, skip_nonfinite and loss_scale need all parameters on one device, "
-                f"and they are on {', '.join(str(batch.state.device) for batch in batches)}: "
-                "use clip_grad_norm_ and GradScaler"
-            )
-        for batch in batches:
-            for options, group in zip(self._options, groups, strict=True):
-                options.follow_lr(group["lr"], batch.state.device)
-            batch.step(params, grads, zero_grad, *from_grad_scaler)
+        is_scaled = from_grad_scaler[1] is not None
+        if len(self.devices) > 1 and (is_scaled or self._options[0].needs_all_grads()):
+            self._step_together(groups, params, grads, from_grad_scaler)
+        else:
+            self._step_each(groups, params, grads, from_grad_scaler)
         for tie in ties:  # the library saw only the first, and the sum of their gradients
             if grads[tie[0]] is not None:
                 members = [params[position] for position in tie]
@@ -212,6 +238,7 @@ class Stepper:
             )
         if not params[0].numel():
             return
+        wait_for_offloaded_grad(params[0])
         if position in self._stepped_alone:
             self._steps += 1
             self._stepped_alone.clear()

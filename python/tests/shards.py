@@ -1,5 +1,8 @@
 """Models that can be sharded, gradients that no world size changes, and comparisons by name."""
 
+import math
+import warnings
+
 import torch
 import torch.distributed as dist
 from support import same_bits
@@ -7,6 +10,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 from torch.utils import _pytree as pytree
 
 WIDE = {
@@ -52,12 +56,24 @@ def sharded(model, mesh):
     return fully_shard(model, mesh=mesh)
 
 
-def groups_as_if_sharded(model):
-    """Gives an unsharded model the state widths that sharding would."""
-    return [
-        {"params": [param], "optim_bits": 8 if param[0].numel() >= 256 else 32}
-        for param in model.parameters()
-    ]
+def groups_with_exact_cuts(model):
+    """Short rows get 32 bits, as small tensors do, so that no cut between rows changes a result."""
+    groups = [{"params": [], "optim_bits": bits} for bits in (8, 32)]
+    for param in model.parameters():
+        has_32_bits = math.prod(param.shape[1:]) < 256 or param.numel() < 4096
+        groups[has_32_bits]["params"].append(param)
+    return groups
+
+
+def age_32_bit_state(model, optimizer):
+    """In a tensor's first 1024 steps, a 16-bit weight's rounding depends on its whole block."""
+    set_gradients(model, 0)
+    group = optimizer.param_groups[1]
+    lr, group["lr"] = group["lr"], 0.0
+    optimizer.step()
+    group["lr"] = lr
+    for param in group["params"]:
+        optimizer.state[param]["step"].fill_(1024)
 
 
 def set_gradients(model, step, scale=1.0):
@@ -77,17 +93,27 @@ def train(model, optimizer, steps):
     optimizer.zero_grad()
 
 
+def _located(tensor):
+    place = tensor.shape, tensor.device_mesh, tensor.placements
+    sizes, starts = compute_local_shape_and_global_offset(*place)
+    box = tuple(slice(start, start + size) for start, size in zip(starts, sizes, strict=True))
+    return box, tensor.to_local()
+
+
 def gathered(tree):
     """A copy with whole tensors. One collective serves all, which is far quicker than one each."""
     leaves, structure = pytree.tree_flatten(tree)
     leaves = [leaf.detach().clone() if torch.is_tensor(leaf) else leaf for leaf in leaves]
     places = [index for index, leaf in enumerate(leaves) if isinstance(leaf, DTensor)]
     if places:
-        group = leaves[places[0]].device_mesh.get_group("shard")
-        parts = [None] * group.size()
-        dist.all_gather_object(parts, [leaves[index].to_local() for index in places], group)
+        parts = [None] * dist.get_world_size()
+        dist.all_gather_object(parts, [_located(leaves[index]) for index in places])
         for index, shards in zip(places, zip(*parts, strict=True), strict=True):
-            leaves[index] = torch.cat(shards)
+            whole = torch.empty(leaves[index].shape, dtype=leaves[index].dtype)
+            for rank in leaves[index].device_mesh.mesh.flatten().tolist():
+                box, values = shards[rank]
+                whole[box] = values
+            leaves[index] = whole
     return pytree.tree_unflatten(leaves, structure)
 
 
@@ -97,6 +123,27 @@ def weights_of(model):
 
 def states_of(model, optimizer):
     return gathered({name: optimizer.state[param] for name, param in model.named_parameters()})
+
+
+def moments_of(model, optimizer):
+    """Decoded and whole."""
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    is_ours = hasattr(optimizer, "export_state_dict")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "the state dict for torch leaves out")
+        saved = optimizer.export_state_dict("torch") if is_ours else optimizer.state_dict()
+    states = saved["state"]
+    by_id = {id(params[number]): state for number, state in states.items()}
+    return gathered({name: by_id[id(param)] for name, param in model.named_parameters()})
+
+
+def assert_moments_close(actual, expected, tolerance):
+    assert actual.keys() == expected.keys()
+    for name, state in expected.items():
+        assert actual[name].keys() == state.keys()
+        for key, right in state.items():
+            error = (actual[name][key] - right).norm() / right.norm()
+            assert error <= tolerance * (key != "step"), f"{key} of {name} is off by {error:.2g}"
 
 
 def assert_same(actual, expected, path=()):

@@ -8,12 +8,12 @@ import torch
 import torch.distributed as dist
 from ranks import on_ranks
 from shards import (
-    NARROW,
     WIDE,
     Tensors,
+    age_32_bit_state,
     assert_moved_alike,
     assert_same,
-    groups_as_if_sharded,
+    groups_with_exact_cuts,
     loss_on_batch,
     mesh_of,
     network,
@@ -25,7 +25,7 @@ from shards import (
 )
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import optim8
@@ -71,8 +71,10 @@ def _run(case, mesh):
     # A tensor that FSDP was told to ignore: whole, and the same on all ranks.
     model.register_parameter("ignored", nn.Parameter(torch.ones(16, 512, dtype=dtype)))
     start = weights_of(model)
-    params = groups_as_if_sharded(model) if mesh is None else model.parameters()
+    params = groups_with_exact_cuts(model)
     optimizer = getattr(optim8, name)(params, lr=1e-2, optim_bits=8, **options)
+    if dtype.itemsize == 2 and options.get("rounding") != "residual16":
+        age_32_bit_state(model, optimizer)
     train(model, optimizer, range(STEPS - 1))
     set_gradients(model, STEPS, float(optimizer.loss_scale))
     with CollectiveCount() as collectives:
@@ -116,11 +118,11 @@ def _check_state_layout():
     train(model, optimizer, range(1))
     for name, param in model.named_parameters():
         state = optimizer.state[param]
-        keys = ["exp_avg"] if name in NARROW else ["exp_avg_codes", "scales"]
-        for key in [*keys, "residual"]:
+        keys = ["exp_avg"] if name in ("small", "tiny") else ["exp_avg_codes"]
+        for key in [*keys, "residual", *["scales"] * (name in WIDE)]:
             assert state[key].placements == (Shard(0),)
             assert len(state[key].to_local()) == len(param.to_local())
-        assert state[keys[0]].dtype == (torch.uint8 if name in WIDE else torch.float32)
+        assert state[keys[0]].dtype == (torch.uint8 if param.numel() >= 4096 else torch.float32)
     return len(optimizer.state[model.uneven]["scales"].to_local())
 
 
@@ -174,7 +176,7 @@ def _train_network_each_way(shape):
 def test_a_network_trains_as_it_does_in_one_process(shape):
     ranks = math.prod(shape)
     model = network()
-    optimizer = optim8.LAMB8bit(groups_as_if_sharded(model), 1e-2)
+    optimizer = optim8.LAMB8bit(groups_with_exact_cuts(model), 1e-2)
     for step in range(STEPS):
         for rank in range(ranks):
             (loss_on_batch(model, step, rank) / ranks).backward()
@@ -193,7 +195,7 @@ def _parameter(tensor, grad=None):
 
 
 def _check_refusals():
-    line, square = mesh_of(4), mesh_of(2, 2)
+    line = mesh_of(4)
     whole = torch.ones(16, 512)
 
     def placed(mesh, *placements):
@@ -207,12 +209,7 @@ def _check_refusals():
         assert sound.to_local().eq(1).all()
 
     partial = DTensor.from_local(whole, line, [Partial()])
-    refuse("odd has the placements", _parameter(placed(line, Shard(1))))
-    refuse("odd has the placements", _parameter(placed(square, Shard(0), Shard(0))))
-    refuse("odd has the placements", _parameter(placed(square, Shard(0), Shard(1))))
     refuse("odd has the placements", _parameter(partial))
-    refuse("odd is placed as .* its gradient", _parameter(placed(line, Replicate()), partial))
-    refuse("one device mesh", _parameter(placed(square, Replicate(), Shard(0))), max_grad_norm=1)
     rows = (7, 3, 3, 3)[dist.get_rank()]
     lopsided = DTensor.from_local(
         whole[:rows], line, [Shard(0)], shape=whole.shape, stride=(512, 1)
@@ -235,6 +232,25 @@ def _step_away_from_the_mesh():
     with mock.patch.object(DeviceMesh, "device_type", "meta"):
         optimizer.step()
     assert optimizer.state[model.even]["exp_avg_codes"].to_local().any()
+
+
+def _step_in_backward_before_the_copy_ends():
+    """As FSDP of torch 2.10 calls the hook, with a stream that stands in for the GPU's."""
+    param = _parameter(distribute_tensor(torch.zeros(16, 512), mesh_of(2), [Shard(0)]))
+    grad = param.grad.to_local().fill_(-1)
+    optim8.step_in_backward(optim8.SGD([param], lr=1))
+    stream = mock.Mock(synchronize=lambda: grad.fill_(3))
+    with (
+        mock.patch.object(DeviceMesh, "device_type", "cuda"),
+        mock.patch.object(torch.cuda, "current_stream", lambda: stream),
+    ):
+        for hook in param._post_accumulate_grad_hooks.values():
+            hook(param)
+    assert param.to_local().eq(-3).all()
+
+
+def test_step_in_backward_waits_for_a_gradient_that_is_being_offloaded():
+    on_ranks(2, _step_in_backward_before_the_copy_ends)
 
 
 def test_state_stays_with_weights_that_are_offloaded_from_the_mesh():

@@ -1,6 +1,5 @@
 """Saving and loading sharded state through torch.distributed.checkpoint."""
 
-import contextlib
 import copy
 import math
 
@@ -11,11 +10,14 @@ import torch.distributed.checkpoint as dcp
 from ranks import on_ranks
 from shards import (
     Tensors,
+    age_32_bit_state,
+    assert_moments_close,
     assert_moved_alike,
     assert_same,
-    groups_as_if_sharded,
+    groups_with_exact_cuts,
     loss_on_batch,
     mesh_of,
+    moments_of,
     network,
     sharded,
     states_of,
@@ -44,12 +46,17 @@ CASES = {
 }
 NESTED, FLAT = StateDictOptions(), StateDictOptions(flatten_optimizer_state_dict=True)
 FULL = StateDictOptions(full_state_dict=True)
+BROADCAST = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
 
 
 def _build(case, mesh, seed=0, lr=1e-2):
     name, dtype, options = CASES[case]
     model = Tensors(dtype, seed) if mesh is None else sharded(Tensors(dtype, seed), mesh)
-    return model, getattr(optim8, name)(model.parameters(), lr, **options)
+    return model, getattr(optim8, name)(groups_with_exact_cuts(model), lr, **options)
+
+
+def _bare_groups(model):
+    return [{"params": group["params"]} for group in groups_with_exact_cuts(model)]
 
 
 def _save(model, optimizer, folder, options=NESTED):
@@ -83,6 +90,8 @@ def _start(folder, shape, options):
     mesh, results = mesh_of(*shape), {}
     for case in CASES:
         model, optimizer = _build(case, mesh)
+        if case == "dynamic":
+            age_32_bit_state(model, optimizer)
         train(model, optimizer, range(5))
         _save(model, optimizer, folder / case, options)
         results[case] = _go_on(model, optimizer)
@@ -178,11 +187,10 @@ def _gather_full():
 
 def _scatter_full(saved):
     mesh = mesh_of(3)
-    broadcast = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
     for case, (full, expected) in saved.items():
-        for options in (FULL, broadcast, NESTED):
+        for options in (FULL, BROADCAST, NESTED):
             model, optimizer = _build(case, mesh)
-            given = {} if options is broadcast and dist.get_rank() else copy.deepcopy(full)
+            given = {} if options is BROADCAST and dist.get_rank() else copy.deepcopy(full)
             set_optimizer_state_dict(model, optimizer, given, options=options)
             loaded = _snapshot(model, optimizer)
             assert_same(loaded["states"], expected["states"])
@@ -194,7 +202,8 @@ def test_a_full_state_dict_loads_on_other_ranks_and_into_an_unsharded_model():
     on_ranks(3, _scatter_full, saved)
     full, expected = saved["plain"]
     for options in (FULL, NESTED):
-        model, optimizer = _build("plain", None)
+        model = Tensors()
+        optimizer = optim8.AdamW8bit(_bare_groups(model))
         set_optimizer_state_dict(model, optimizer, copy.deepcopy(full), options=options)
         assert_same(states_of(model, optimizer)["uneven"], expected["states"]["uneven"])
         assert "exp_avg_codes" in optimizer.state[model.narrow]
@@ -221,8 +230,8 @@ def _continue_sharded(weights, by_number, by_name):
 
 @pytest.mark.parametrize("source", ["optim8", "torch", "bitsandbytes"])
 def test_an_unsharded_run_continues_sharded(source):
-    model, optimizer = _build("plain", None)
-    train(model, optimizer, range(5))
+    model = Tensors()
+    train(model, optimizer := optim8.AdamW8bit(model.parameters(), 1e-2), range(5))
     start = weights_of(model)
     saved = optimizer.state_dict() if source == "optim8" else optimizer.export_state_dict(source)
     saved, names = copy.deepcopy(saved), list(start)
@@ -239,39 +248,34 @@ def test_an_unsharded_run_continues_sharded(source):
 def _exchange_with_torch():
     mesh = mesh_of(4)
     model = sharded(Tensors(), mesh)
-    ours = optim8.AdamW8bit(model.parameters())
+    ours = optim8.AdamW8bit(groups_with_exact_cuts(model))
     train(model, ours, range(3))
     with pytest.raises(ValueError, match="DTensor"):
         ours.export_state_dict("bitsandbytes")
-    theirs = torch.optim.AdamW(model.parameters())
+    theirs = torch.optim.AdamW(_bare_groups(model))
     theirs.load_state_dict(ours.export_state_dict("torch"))
-    back = optim8.AdamW32bit(model.parameters())
+    back = optim8.AdamW32bit(_bare_groups(model))
     back.load_state_dict(theirs.state_dict())
     moments = states_of(model, back)
 
-    other = optim8.AdamW8bit(sharded(Tensors(), mesh_of(2, 2)).parameters())
+    other = optim8.AdamW8bit(_bare_groups(sharded(Tensors(), mesh_of(2, 2))))
     for state in (ours.state_dict(), theirs.state_dict()):
-        for optimizer in (other, optim8.AdamW8bit(Tensors().parameters())):
+        for optimizer in (other, optim8.AdamW8bit(_bare_groups(Tensors()))):
             with pytest.raises(ValueError, match="is not sharded like the parameter"):
                 optimizer.load_state_dict(state)
             assert not optimizer.state
 
     full = get_optimizer_state_dict(model, theirs, options=FULL)
-    if dist.get_rank():
-        full, expectation = {}, pytest.raises(ValueError, match="without broadcast_from_rank0")
-    else:
-        expectation = contextlib.nullcontext()
-    with expectation:
-        options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
-        set_optimizer_state_dict(model, ours, full, options=options)
+    set_optimizer_state_dict(model, ours, {} if dist.get_rank() else full, options=BROADCAST)
+    assert_moments_close(moments_of(model, ours), moments_of(model, theirs), 0.02)
     return moments
 
 
 def test_shards_go_to_torch_and_back_but_not_to_another_mesh():
     model = Tensors()
-    optimizer = optim8.AdamW8bit(groups_as_if_sharded(model))
+    optimizer = optim8.AdamW8bit(groups_with_exact_cuts(model))
     train(model, optimizer, range(3))
-    expected = optimizer.export_state_dict("torch")["state"].values()
+    expected = moments_of(model, optimizer).values()
     for state, right in zip(on_ranks(4, _exchange_with_torch)[0].values(), expected, strict=True):
         for key in ("exp_avg", "exp_avg_sq"):
             assert_same(state[key], right[key])
@@ -280,16 +284,34 @@ def test_shards_go_to_torch_and_back_but_not_to_another_mesh():
 def _receive_another_width(full, bits):
     model = sharded(Tensors(), mesh_of(2))
     optimizer = optim8.AdamW(model.parameters(), optim_bits=bits)
-    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
-    if dist.get_rank():
-        with pytest.raises(ValueError, match="did not arrive"):
-            set_optimizer_state_dict(model, optimizer, {}, options=options)
-    else:
-        set_optimizer_state_dict(model, optimizer, full, options=options)
+    set_optimizer_state_dict(model, optimizer, {} if dist.get_rank() else full, options=BROADCAST)
+    return optimizer.param_groups[0]["optim_bits"], moments_of(model, optimizer)
 
 
 @pytest.mark.parametrize(("saved_bits", "bits"), [(8, 32), (32, 8)])
-def test_a_rank_that_a_broadcast_leaves_with_its_own_moments_says_so(saved_bits, bits):
+def test_a_broadcast_brings_state_of_another_width_to_all_ranks(saved_bits, bits):
     model = Tensors()
     train(model, optimizer := optim8.AdamW(model.parameters(), optim_bits=saved_bits), range(2))
-    on_ranks(2, _receive_another_width, get_optimizer_state_dict(model, optimizer), bits)
+    full = get_optimizer_state_dict(model, optimizer)
+    for loaded_bits, moments in on_ranks(2, _receive_another_width, full, bits):
+        assert loaded_bits == saved_bits
+        assert_moments_close(moments, moments_of(model, optimizer), 0.02 * (saved_bits == 8))
+
+
+def _load_what_one_rank_refuses(full):
+    model = sharded(Tensors(), mesh_of(2, 2))
+    train(model, optimizer := optim8.AdamW8bit(model.parameters()), range(1))
+    before = _snapshot(model, optimizer)
+    for options in (NESTED, FULL, BROADCAST):
+        given = {} if options is BROADCAST and dist.get_rank() else copy.deepcopy(full)
+        with pytest.raises(ValueError, match=r"parameter 0 .*negative"):
+            set_optimizer_state_dict(model, optimizer, given, options=options)
+        assert_same(_snapshot(model, optimizer), before)
+
+
+def test_an_error_in_one_shard_is_raised_on_all_ranks_and_changes_none():
+    model = Tensors()
+    train(model, theirs := torch.optim.AdamW(model.parameters()), range(2))
+    theirs.state[model.even]["exp_avg_sq"][-1, -1] = -1
+    full = get_optimizer_state_dict(model, theirs)
+    on_ranks(4, _load_what_one_rank_refuses, full)
