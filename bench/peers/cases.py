@@ -9,6 +9,8 @@ PYTHON, C = "optim8", "optim8 C"
 FLOOR = "floor"  # the bare loop, or on a GPU a copy of as many bytes
 TORCH, BITSANDBYTES, TORCHAO, FLASHOPTIM = "torch fused", "bitsandbytes", "torchao", "FlashOptim"
 
+UNSHARDED = "unsharded"  # optim8 through Python, on plain tensors of the same bytes
+
 SASS = "cuda/sass"  # the one case that counts instructions, and so needs no GPU
 
 LEARNING_RATE, WEIGHT_DECAY, MOMENTUM, MAX_GRAD_NORM = 1e-3, 0.1, 0.9, 1.0
@@ -24,6 +26,7 @@ class Variant:
     codec: str = "adaptive"
     clips: bool = False
     avx2: bool = False
+    sharded: bool = False  # optim8 has the tensors as DTensor shards, or in C as shards
 
 
 VARIANTS = {
@@ -34,6 +37,7 @@ VARIANTS = {
     "sgd": Variant(rule="sgd"),
     "avx2": Variant(avx2=True),
     "dynamic": Variant(codec="dynamic"),
+    "dtensor": Variant(sharded=True),
     "8bit-peers": Variant(),
     "8bit-peers-bf16": Variant(bf16=True),
 }
@@ -69,6 +73,7 @@ def _case(
 
 # The sweep's smaller sizes show fixed costs and caches, and have no targets.
 _BEYOND_CACHES = (*MODELS, "128M", "500M")
+_WITHIN_15_PERCENT: Targets = {UNSHARDED: 0.87}
 
 
 def _cpu_cases() -> Iterator[Case]:
@@ -81,6 +86,7 @@ def _cpu_cases() -> Iterator[Case]:
     for variant, aim in aims.items():
         for tensors in MODELS:
             yield _case("cpu", variant, tensors, {TORCH: aim}, by_default=tensors == "gpt2")
+    yield _case("cpu", "dtensor", "lora", _WITHIN_15_PERCENT)
     # These two take seconds a step, so they get cases of their own, which end after few rounds.
     for tensors in MODELS:
         by_default = tensors in ("gpt2", "lora")
@@ -96,6 +102,7 @@ def _cuda_cases() -> Iterator[Case]:
             if tensors in ("llama", "128M", "500M"):
                 targets[FLOOR] = 0.9
             yield _case("cuda", variant, tensors, targets)
+    yield _case("cuda", "dtensor", "lora", _WITHIN_15_PERCENT)
     # torchao compiles for seconds for each shape and dtype, so it gets the lists with few shapes.
     peers: dict[str, Targets] = {
         "lora": {BITSANDBYTES: 20, FLASHOPTIM: 5, TORCHAO: 5},

@@ -36,8 +36,9 @@ o8_status handle_set(o8_optimizer *handle, const char *name, double value) {
 }
 
 o8_status handle_add(o8_optimizer *handle, void *weight, void *grad, const char *dtype,
-                     const char *grad_dtype, int64_t rows, int64_t row_length) {
+                     const char *grad_dtype, int64_t rows, int64_t row_length, int64_t ranks) {
     o8_tensor tensor = o8_make_tensor(NULL, weight, grad, dtype_named(dtype), rows, row_length);
     tensor.grad_dtype = dtype_named(grad_dtype);
+    if (ranks > 1) tensor.global_rows = ranks * rows;
     return o8_optimizer_add_tensor(handle, 0, &tensor, NULL);
 }

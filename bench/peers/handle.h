@@ -10,7 +10,8 @@ o8_status handle_create(o8_optimizer **handle, const int device[4], const char *
 
 /* An option or a setting. A choice goes by its number. */
 o8_status handle_set(o8_optimizer *handle, const char *name, double value);
+/* With several ranks, it is the first one's shard. */
 o8_status handle_add(o8_optimizer *handle, void *weight, void *grad, const char *dtype,
-                     const char *grad_dtype, int64_t rows, int64_t row_length);
+                     const char *grad_dtype, int64_t rows, int64_t row_length, int64_t ranks);
 
 #endif

@@ -4,6 +4,7 @@ import gc
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
 from unittest import mock
 
 import torch
@@ -18,6 +19,7 @@ from .optimizers import is_missing, make_step
 from .results import Result
 from .rounds import Contender, Effort, run_rounds
 from .shapes import parameter_count
+from .shards import absent_ranks
 from .workload import Workload
 
 
@@ -77,7 +79,8 @@ def measure(case: Case, effort: Effort) -> Result:
     if result.skipped:
         return result
     if not case.variant.avx2:
-        return _measure_here(case, effort, result)
+        with absent_ranks() if case.variant.sharded else nullcontext():
+            return _measure_here(case, effort, result)
     # PyTorch reads this variable once, so it takes a new process.
     with (
         mock.patch.dict(os.environ, ATEN_CPU_CAPABILITY="avx2"),

@@ -19,6 +19,7 @@ from optim8._geometry import DTYPES
 from optim8._keywords import CODECS
 
 from .cases import LEARNING_RATE, MAX_GRAD_NORM, MOMENTUM, WEIGHT_DECAY, Variant
+from .shards import RANKS
 from .workload import Workload
 
 ISA_AVX2 = 2
@@ -84,7 +85,8 @@ class Handle:
             addresses = (c_void_p(each.data_ptr()) for each in (param, grad))
             dtypes = (DTYPES[each.dtype].encode() for each in (param, grad))
             shape = c_int64(param.numel() // row_length), c_int64(row_length)
-            _check(library.handle_add(self._handle, *addresses, *dtypes, *shape))
+            ranks = c_int64(RANKS if variant.sharded else 1)
+            _check(library.handle_add(self._handle, *addresses, *dtypes, *shape, ranks))
 
         self._traffic = c_void_p(library.traffic_of(self._handle))
         weakref.finalize(self, library.traffic_free, self._traffic)

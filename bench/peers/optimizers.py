@@ -10,6 +10,7 @@ import optim8
 
 from . import cases
 from .cases import Variant
+from .shards import as_shards
 
 Step = Callable[[], object]
 
@@ -64,7 +65,9 @@ def make_step(name: str, params: list[torch.Tensor], variant: Variant) -> Step:
     options = _rule_options(variant)
     rule: Callable[..., torch.optim.Optimizer]
     own: dict[str, Any]
-    if name == cases.PYTHON:
+    if name == cases.PYTHON and variant.sharded:
+        params = as_shards(params)
+    if name in (cases.PYTHON, cases.UNSHARDED):
         rule = optim8.SGD if variant.rule == "sgd" else optim8.AdamW
         clip = cases.MAX_GRAD_NORM if variant.clips else None
         own = {"optim_bits": variant.bits, "codec": variant.codec, "max_grad_norm": clip}

@@ -54,6 +54,21 @@ def test_all_take_the_right_step_and_are_timed_in_each_round(device, variant, by
     assert result.errors[PYTHON] == pytest.approx(result.errors[C], rel=0.5, abs=1e-5)
 
 
+def test_shards_are_timed_beside_the_same_bytes_unsharded(monkeypatch):
+    kinds, real = [], optimizers.optim8.AdamW
+    monkeypatch.setattr(
+        optimizers.optim8,
+        "AdamW",
+        lambda params, **options: kinds.append(type(params[0]).__name__) or real(params, **options),
+    )
+    result = measure.measure(
+        small("cpu/dtensor/lora", shapes=((16, 512), (512, 16))), Effort(1, rounds=2)
+    )
+    assert_timed(result, cases.UNSHARDED)
+    assert kinds == ["DTensor", "Tensor"]
+    assert result.verdict(cases.UNSHARDED) in ("met", "missed")
+
+
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs AVX2")
 def test_avx2_is_forced():
     result = measure.measure(small("cpu/avx2/gpt2"), Effort(1, rounds=2))
