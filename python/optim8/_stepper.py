@@ -70,6 +70,9 @@ class Stepper:
                 state.restore(self.devices[first].saved())
                 others = {key: each for key, each in self.devices.items() if key != first}
                 self.devices = {device: state} | others
+            elif self.devices:  # or its alarm would take all earlier skips for new ones
+                state.follow(self.devices[first])
+                state.restore(state.saved())
             self.devices[device] = state
         return self.devices[device]
 

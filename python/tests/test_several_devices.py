@@ -111,3 +111,16 @@ def test_a_step_over_two_gpus_never_waits():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert [optimizer.state[each]["step"] for each in params] == [2, 2]
+
+
+@pytest.mark.filterwarnings("error")
+def test_steps_that_were_skipped_before_a_load_raise_no_alarm_on_another_device(params):
+    optimizer = optim8.SGD(params, lr=1e-3, skip_nonfinite=True)
+    for step in range(80):
+        _set_grads(params, 0, math.inf if step % 2 else 1.0)
+        optimizer.step()
+    optimizer.load_state_dict(optimizer.state_dict())
+    _set_grads(params, 0)
+    for _ in range(3):
+        optimizer.step()
+    assert optimizer.skipped_steps == 40
