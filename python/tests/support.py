@@ -2,6 +2,7 @@
 
 import io
 import tracemalloc
+import warnings
 
 import torch
 from torch.profiler import ProfilerActivity, profile
@@ -69,7 +70,9 @@ def codec_of(state):
 
 
 def moments(optimizer, index=0):
-    return optimizer.export_state_dict("torch")["state"][index]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "the state dict for torch leaves out")
+        return optimizer.export_state_dict("torch")["state"][index]
 
 
 def through_file(value, **load_options):
