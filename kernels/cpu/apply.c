@@ -4,8 +4,8 @@
 
 #define DEFINE_SALT(variant, spec)                                                                 \
     __attribute__((noinline)) O8_CPU_KERNEL salt_##variant(const o8_plan *plan, uint32_t job,      \
-                                                           int64_t first_block, uint32_t *keys) {  \
-        o8_salt_tile(plan, job, first_block, keys, o8_spec_of_##variant());                        \
+                                                           o8_cursor cursor, o8_tile_salt *tile) { \
+        o8_salt_blocks(plan, job, cursor, tile, o8_spec_of_##variant());                           \
     }
 O8_KERNEL_VARIANTS(DEFINE_SALT)
 

@@ -178,7 +178,7 @@ O8_FN void o8_apply(const o8_plan *plan, uint32_t job, int64_t first_block, int 
     o8_writer writer = {o8_state_dither_of(&operands, 0, cursor.at), cursor,
                         plan->config.zero_grad};
     const bool salted = o8_takes_salt(&operands);
-    uint32_t salted_keys[O8_TILE_BLOCKS];
+    o8_tile_salt tile;
 
     const int batch = o8_batch_of(formats);
     o8_waiting_block blocks[O8_BATCH];
@@ -188,8 +188,8 @@ O8_FN void o8_apply(const o8_plan *plan, uint32_t job, int64_t first_block, int 
     int left_out = 0;
     for (int waiting = 0; waiting > 0 || cursor.blocks_left > 0;) {
         const int count = o8_at_most(cursor.blocks_left, batch);
-        if (salted && count > 0 && cursor.block % O8_TILE_BLOCKS == 0)
-            salt(plan, job, cursor.block, salted_keys);
+        if (salted && count > 0 && cursor.block % O8_SALT_BLOCKS == 0)
+            salt(plan, job, cursor, &tile);
         const o8_unpacked_scales old_scales =
             o8_unpack_scales(formats, o8_load_batch_scales(state, formats, cursor.block, count));
         const o8_decoders decoders = o8_decoders_of(formats, &old_scales);
@@ -211,7 +211,7 @@ O8_FN void o8_apply(const o8_plan *plan, uint32_t job, int64_t first_block, int 
                 extents[lane] = o8_empty_extents();
                 continue;
             }
-            block->key = salted ? salted_keys[cursor.block % O8_TILE_BLOCKS] : operands.keys.block;
+            block->key = salted ? tile.key[cursor.block % O8_TILE_BLOCKS] : operands.keys.block;
             block->has_moved =
                 !o8_compute_block(&rule, &operands, fixed.is_specialized, &cursor,
                                   o8_broadcast_decoders(&decoders, lane), block, &extents[lane]);
