@@ -75,6 +75,11 @@ class Optimizer(torch.optim.Optimizer):
                 "GradScaler and a trainer's clipping come too late under step_in_backward, which "
                 "has already stepped with the gradients as they were, scaled or not"
             )
+        if self.param_groups[0]["loss_scale"] or self.param_groups[0]["dynamic_loss_scale"]:
+            raise ValueError(
+                "GradScaler and a trainer's clipping do not know of the optimizer's own loss "
+                "scale: drop loss_scale and dynamic_loss_scale, or use them with max_grad_norm"
+            )
         if self.defaults.get("fused"):  # it would hand over only this rank's flag
             return not _engines.is_under_fsdp1(params_in(self.param_groups))
         if self._has_main_grad():

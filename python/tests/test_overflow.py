@@ -163,3 +163,14 @@ def test_elements_that_were_left_out_are_counted(device, bits):
     resumed = build("Adam", params[:2])
     resumed.load_state_dict(optimizer.state_dict())
     assert resumed.nonfinite_count() == 18
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("option", [{"loss_scale": 8.0}, {"dynamic_loss_scale": True}], ids=str)
+def test_grad_scaler_is_refused_beside_the_optimizers_own_scale(option, fused):
+    param = torch.nn.Parameter(torch.zeros(4))
+    optimizer, scaler = optim8.SGD([param], fused=fused, **option), torch.amp.GradScaler("cpu")
+    scaler.scale(param.sum()).backward()
+    with pytest.raises(ValueError, match="own loss scale"):
+        scaler.step(optimizer)
+    assert not param.any()
