@@ -1,6 +1,7 @@
 # The CUDA back end. Where it is built, the target o8_cuda_driver gives programs the driver's API.
 
 include(${CMAKE_CURRENT_LIST_DIR}/nvcc.cmake)
+include(${CMAKE_CURRENT_LIST_DIR}/pip.cmake)
 
 set(o8_kernel_files apply apply_general convert decide f64 measure upload)
 list(TRANSFORM o8_kernel_files REPLACE "(.+)" "kernels/cuda/\\1.cu")
@@ -27,11 +28,16 @@ o8_default_from_environment(CMAKE_CUDA_COMPILER CUDACXX)
 o8_default_from_environment(CMAKE_CUDA_FLAGS CUDAFLAGS)
 o8_default_from_environment(CMAKE_CUDA_HOST_COMPILER CUDAHOSTCXX)
 
-o8_find_nvcc()
+o8_find_nvcc("${CMAKE_CUDA_COMPILER}")
+if(SKBUILD AND NOT CMAKE_CUDA_COMPILER AND O8_NVCC_VERSION VERSION_LESS o8_oldest_cuda)
+  o8_find_nvcc_of_pypi(o8_nvcc_of_pypi)
+  o8_find_nvcc("${o8_nvcc_of_pypi}")
+endif()
 if(O8_NVCC_VERSION VERSION_LESS o8_oldest_cuda)
   if(O8_CUDA STREQUAL "ON")
     message(FATAL_ERROR "O8_CUDA is ON, and no nvcc ${o8_oldest_cuda} or later was found. Put one on "
-                        "PATH, or name it in CMAKE_CUDA_COMPILER.")
+                        "PATH, or name it in CMAKE_CUDA_COMPILER or CUDACXX. O8_CUDA=OFF builds for "
+                        "the CPU only.")
   endif()
   message(STATUS "optim8: no nvcc ${o8_oldest_cuda} or later was found; building for the CPU only")
   return()
@@ -39,6 +45,8 @@ endif()
 
 if(NOT "${CMAKE_CUDA_ARCHITECTURES}" STREQUAL "")
   set(O8_CUDA_ARCHITECTURES ${CMAKE_CUDA_ARCHITECTURES})
+elseif(SKBUILD)
+  o8_choose_few_architectures(O8_CUDA_ARCHITECTURES)
 else()
   # Machine code also runs on later chips of its major version, and the PTX on all the others.
   set(O8_CUDA_ARCHITECTURES 75-real 80-real 90)

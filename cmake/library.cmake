@@ -1,7 +1,8 @@
 # The library without its CUDA back end.
 
 if(MSVC)
-  message(FATAL_ERROR "optim8 is built with GCC or Clang: on Windows, MinGW-w64. MSVC can use its DLL.")
+  message(FATAL_ERROR "MSVC can use optim8.dll, but not build it. Install optim8's wheel for "
+                      "Windows, or build with MinGW-w64 as docs/install.md shows.")
 elseif(WIN32)
   set(o8_system windows)
   set(o8_system_libraries advapi32 pthread)

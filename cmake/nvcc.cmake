@@ -1,12 +1,10 @@
 # Compiling kernels. nvcc only makes fatbins, so CMake's CUDA language stays off, and with it the
 # need for a CUDA runtime. Its usual variables are still obeyed.
 
-# Sets O8_NVCC, O8_NVCC_VERSION (0 if there is no nvcc) and O8_CUDA_INCLUDE_DIR.
-function(o8_find_nvcc)
+# Sets O8_NVCC, O8_NVCC_VERSION (0 if there is no nvcc) and O8_CUDA_INCLUDE_DIR. `names` may be empty.
+function(o8_find_nvcc names)
   set(O8_NVCC_VERSION 0 PARENT_SCOPE)
-  if(CMAKE_CUDA_COMPILER)
-    set(names ${CMAKE_CUDA_COMPILER})
-  else()
+  if(NOT names)
     set(names nvcc)
   endif()
   find_program(o8_found_nvcc NAMES ${names} NO_CACHE

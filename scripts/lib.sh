@@ -21,6 +21,13 @@ quietly() {
     return "$status"
 }
 
+# says PATTERN COMMAND...: it succeeds, and its output matches.
+says() {
+    local output
+    output=$("${@:2}" 2>&1) || die "${*:2} failed: $output"
+    [[ $output == *$1* ]] || die "${*:2} did not say '$1': $output"
+}
+
 as_root() {
     if ((EUID == 0)); then
         "$@"
@@ -136,7 +143,7 @@ usable_gpus() {
 # commit and no checkout.
 snapshot_repository() {
     mkdir "$1"
-    tar -c -C "$root" --exclude=./build --exclude=.git --exclude='.venv*' . | tar -x -C "$1"
+    tar -c -C "$root" --exclude=./build --exclude=./dist --exclude=.git --exclude='.venv*' . | tar -x -C "$1"
     local git=(git -C "$1" -c user.name=test -c user.email=test@example.com -c commit.gpgsign=false)
     quietly "${git[@]}" init --initial-branch=main
     "${git[@]}" add --all

@@ -9,7 +9,7 @@ need_mingw() { need_packages gcc-mingw-w64-x86-64-posix g++-mingw-w64-x86-64-pos
 start_wine() {
     need_packages wine wine64
     export WINEPREFIX=$root/build/wine WINEDEBUG=-all LC_ALL=C.UTF-8 DISPLAY=
-    export WINEDLLOVERRIDES="mscoree,mshtml,winemenubuilder.exe="
+    export WINEDLLOVERRIDES="mscoree,mshtml,winemenubuilder.exe,winedbg.exe="
     [[ ! -d $WINEPREFIX ]] || return 0
     mkdir -p "$WINEPREFIX"
     wine winecfg -v win10 &>/dev/null || die "could not set up $WINEPREFIX"

@@ -85,7 +85,20 @@ static PyObject *check_views(PyObject *Py_UNUSED(module), PyObject *list) {
     return result;
 }
 
-static PyMethodDef functions[] = {{"recode_dynamic", recode_dynamic, METH_VARARGS, NULL},
+static void print_line(void *print, const char *line) {
+    if (PyErr_Occurred()) return;
+    PyObject *text = PyUnicode_DecodeUTF8(line, (Py_ssize_t)strlen(line), "replace");
+    Py_XDECREF(text ? PyObject_CallFunctionObjArgs(print, text, NULL) : NULL);
+    Py_XDECREF(text);
+}
+
+static PyObject *diagnose(PyObject *Py_UNUSED(module), PyObject *print) {
+    o8_status status = o8_diagnose(print_line, print);
+    return PyErr_Occurred() ? NULL : o8py_result(status);
+}
+
+static PyMethodDef functions[] = {{"diagnose", diagnose, METH_O, NULL},
+                                  {"recode_dynamic", recode_dynamic, METH_VARARGS, NULL},
                                   {"check_views", check_views, METH_O, NULL},
                                   {0}};
 

@@ -16,18 +16,8 @@ version=$(sed -nE 's/^project\(optim8 VERSION ([0-9.]+).*/\1/p' "$root/CMakeList
 
 # train_with FOLDER: the package must come from that folder.
 train_with() {
-    "$python" - "$1" "$version" <<'END'
-import importlib.metadata, pathlib, sys, optim8, torch
-
-package = pathlib.Path(optim8.__file__).parent
-assert package.is_relative_to(sys.argv[1]), package
-assert optim8.__version__ == importlib.metadata.version("optim8") == sys.argv[2]
-assert (package / "py.typed").exists()
-weight = torch.ones(4096, requires_grad=True)
-weight.sum().backward()
-optim8.AdamW8bit([weight], lr=0.1, weight_decay=0.5).step()
-torch.testing.assert_close(weight, torch.full_like(weight, 0.85))
-END
+    "$python" "$root/python/tests/train.py" "$1"
+    says "optim8    $version*cpu *: OK" "$python" -m optim8
 }
 
 # install_unoptimized NAME REQUIREMENT: this tests the wiring, so it takes the quickest build.

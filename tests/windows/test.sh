@@ -16,13 +16,6 @@ start_wine
 remove_nvcuda
 tests=(wine "$windows/tests/o8_tests.exe")
 
-# says PATTERN COMMAND...: it succeeds, and its output matches.
-says() {
-    local output
-    output=$("${@:2}" 2>&1) || die "${*:2} failed: $output"
-    [[ $output == *$1* ]] || die "${*:2} did not say '$1': $output"
-}
-
 check_suites() {
     CK_EXCLUDE_TAGS=slow "${tests[@]}"
     wine "$windows/tests/cpp/o8_cpp_tests.exe"
