@@ -69,8 +69,10 @@ lint_with_clang_tidy() {
         ((compiled)) || die "no build compiles $file, so clang-tidy cannot check it"
     done < <(find_files -regex '.*\.\(c\|cpp\)')
     say "Checking $((${#work[@]} / 2)) files with $clang_tidy"
+    # MinGW's constants would get a lower-case suffix, which is reported with no place to excuse.
     printf '%s\0' "${work[@]}" |
         xargs -0 -n 2 -P "$jobs" "$clang_tidy" --quiet --extra-arg=-Wno-unknown-warning-option \
+            '--extra-arg=-D__MSABI_LONG(x)=x##L' \
             2> >(without_counts)
 }
 

@@ -28,8 +28,8 @@ O8_FN bool o8_any_lane(o8_mask mask) { return mask; }
 O8_FN int o8_count(o8_mask mask) { return mask; }
 
 #ifdef __MINGW32__
-/* MinGW's fmaf() rounds several times. Here the product is exact, and the sum is rounded to odd, which
- * the rounding to a float then cannot tell from the exact one. */
+/* MinGW's fmaf() rounds several times. Here the product is exact, and the sum is rounded to odd,
+ * which the rounding to a float then cannot tell from the exact one. */
 static inline o8_f o8_fma(o8_f a, o8_f b, o8_f c) {
     double product = (double)a * b, sum = product + c, part = sum - product;
     double error = (product - (sum - part)) + (c - part);

@@ -99,7 +99,8 @@ static void check_device(diagnosis *self, o8_device device, const char *label, c
 static void check_cuda(diagnosis *self) {
     o8_cuda_inventory cuda = o8_cuda_take_inventory();
     say(self, "kernels", "%s, by nvcc %d.%d, for drivers from CUDA %d.%d on", cuda.architectures,
-        O8_CUDA_MAJOR_AND_MINOR(cuda.compiler_version), O8_CUDA_MAJOR_AND_MINOR(cuda.oldest_driver));
+        O8_CUDA_MAJOR_AND_MINOR(cuda.compiler_version),
+        O8_CUDA_MAJOR_AND_MINOR(cuda.oldest_driver));
     if (!cuda.driver_version) {
         say(self, "driver", "%s", cuda.failure);
     } else if (cuda.failure) {
@@ -118,8 +119,9 @@ static void check_cuda(diagnosis *self) {
 }
 #else
 static void check_cuda(diagnosis *self) {
-    say(self, "kernels", "none: this optim8 was built for the CPU only. For GPUs, build it with "
-                         "O8_CUDA=ON");
+    say(self, "kernels",
+        "none: this optim8 was built for the CPU only. For GPUs, build it with "
+        "O8_CUDA=ON");
 }
 #endif
 

@@ -22,7 +22,8 @@ void o8_run_on_threads(int threads, void (*work)(void *context), void *context);
  * `reason` says why. */
 void *o8_open_driver(char *reason, size_t size);
 
-/* The same, but NULL unless the program has loaded the driver itself. Cheap enough for each step. */
+/* The same, but NULL unless the program has loaded the driver itself. Cheap enough for each step.
+ */
 void *o8_loaded_driver(void);
 
 void *o8_find_symbol(void *library, const char *name);

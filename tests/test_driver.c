@@ -35,7 +35,8 @@ static void keep_line(void *context, const char *line) {
     (void)snprintf(diagnosis + length, sizeof diagnosis - length, "%s\n", line);
 }
 
-#define REQUIRE_DIAGNOSED(text) REQUIRE(strstr(diagnosis, text), "no \"%s\" in:\n%s", text, diagnosis)
+#define REQUIRE_DIAGNOSED(text)                                                                    \
+    REQUIRE(strstr(diagnosis, text), "no \"%s\" in:\n%s", text, diagnosis)
 
 static const struct unfit_driver {
     const char *variable, *value, *reason, *remedy;
@@ -286,7 +287,8 @@ int main(void) {
     tcase_set_timeout(tests, 300);
     tcase_add_loop_test(tests, an_unfit_driver_is_explained_and_the_cpu_still_works, 0,
                         COUNT(unfit_drivers));
-    tcase_add_loop_test(tests, a_gpu_without_a_kernel_is_told_the_remedy, 0, COUNT(missing_kernels));
+    tcase_add_loop_test(tests, a_gpu_without_a_kernel_is_told_the_remedy, 0,
+                        COUNT(missing_kernels));
     tcase_add_loop_test(tests, the_diagnosis_compares_each_gpu_with_the_cpu, 0, 2);
     tcase_add_test(tests, the_cpu_never_opens_the_driver);
     tcase_add_test(tests, the_cpu_never_starts_a_driver_that_is_loaded);

@@ -32,7 +32,8 @@ char **start_text(char **arguments) {
 static size_t decode(wchar_t *c, const char *text, size_t left) {
     *c = (unsigned char)*text;
     if (*c < 0x80) return 1;
-    for (int length = 2; length <= 3 && length <= (int)left && GetConsoleOutputCP() == CP_UTF8; length++)
+    for (int length = 2; length <= 3 && length <= (int)left && GetConsoleOutputCP() == CP_UTF8;
+         length++)
         if (MultiByteToWideChar(CP_UTF8, MB_ERR_INVALID_CHARS, text, length, c, 1)) return length;
     return (size_t)-1;
 }

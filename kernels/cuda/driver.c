@@ -26,7 +26,8 @@ const char *o8_cuda_error_text(CUresult result) {
 static void open_driver(void) {
 #define SYMBOL(name) O8_CUDA_SYMBOL(o8_cu, name),
     const o8_cuda_symbol symbols[] = {O8_CUDA_FUNCTIONS(SYMBOL)};
-    if (!o8_cuda_load(symbols, sizeof symbols / sizeof *symbols, &driver_version, &driver_failure)) return;
+    if (!o8_cuda_load(symbols, sizeof symbols / sizeof *symbols, &driver_version, &driver_failure))
+        return;
     CUresult result = o8_cu.cuInit(0);
     sees_no_device = result == CUDA_ERROR_NO_DEVICE;
     if (result != CUDA_SUCCESS)

@@ -12,8 +12,8 @@
     X(cuCtxSynchronize)                                                                            \
     X(cuDeviceGet)                                                                                 \
     X(cuDeviceGetAttribute)                                                                        \
-    X(cuDeviceGetCount) \
-    X(cuDeviceGetName) \
+    X(cuDeviceGetCount)                                                                            \
+    X(cuDeviceGetName)                                                                             \
     X(cuDevicePrimaryCtxGetState)                                                                  \
     X(cuDevicePrimaryCtxRetain)                                                                    \
     X(cuGetErrorString)                                                                            \

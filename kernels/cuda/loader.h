@@ -40,9 +40,9 @@ static inline bool o8_cuda_load(const o8_cuda_symbol *symbols, size_t count, int
     char reason[256];
     void *driver = o8_open_driver(reason, sizeof reason);
     if (!driver)
-        return O8_CUDA_EXPLAIN(failure,
-                               "no NVIDIA driver was found (%s). GPUs need one for CUDA %d.%d or later",
-                               reason, O8_CUDA_MAJOR_AND_MINOR(O8_OLDEST_DRIVER));
+        return O8_CUDA_EXPLAIN(
+            failure, "no NVIDIA driver was found (%s). GPUs need one for CUDA %d.%d or later",
+            reason, O8_CUDA_MAJOR_AND_MINOR(O8_OLDEST_DRIVER));
 
     __typeof__(cuDriverGetVersion) *get_version = NULL;
     *(void **)&get_version = o8_find_symbol(driver, "cuDriverGetVersion");
@@ -54,8 +54,9 @@ static inline bool o8_cuda_load(const o8_cuda_symbol *symbols, size_t count, int
             "the NVIDIA driver is too old: it is for CUDA %d.%d, and this build needs %d.%d. "
             "Update the driver%s",
             O8_CUDA_MAJOR_AND_MINOR(*version), O8_CUDA_MAJOR_AND_MINOR(O8_OLDEST_DRIVER),
-            *version < 12010 ? ""
-                             : ", or use one of optim8's wheels, or build it with the nvcc of that CUDA");
+            *version < 12010
+                ? ""
+                : ", or use one of optim8's wheels, or build it with the nvcc of that CUDA");
 
     for (size_t i = 0; i < count; i++)
         if (!(*symbols[i].address = o8_find_symbol(driver, symbols[i].name)))

@@ -29,8 +29,9 @@ static inline o8_status o8_write_at(int file, const void *data, size_t bytes, ui
 
 typedef o8_status (*o8_fill_fn)(void *context, int file);
 
-/* Has `fill` write a draft beside `path`, flushes it to the disk, and renames it, so that a crash at
- * any moment leaves the old file or the new one. Symbolic links are followed and left in place. */
+/* Has `fill` write a draft beside `path`, flushes it to the disk, and renames it, so that a crash
+ * at any moment leaves the old file or the new one. Symbolic links are followed and left in place.
+ */
 o8_status o8_replace_file(const char *path, o8_fill_fn fill, void *context);
 
 /* Takes a hash of the target's name. So the next save finds what a killed one has left, and a lock

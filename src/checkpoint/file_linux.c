@@ -91,32 +91,40 @@ static int discard(draft *self) {
     return error;
 }
 
-/* Gives the name to the open file, or else to a new one. Waits for a save that holds the name, and
- * removes what a killed one left there. */
-static o8_status take_name(draft *self, mode_t mode) {
-    char unnamed[32];
-    (void)snprintf(unnamed, sizeof unnamed, "/proc/self/fd/%d", self->file);
-    for (int turn = 0; turn < MOST_TURNS; turn++) {
-        if (self->file >= 0) {
-            if (!linkat(AT_FDCWD, unnamed, self->folder, self->name, AT_SYMLINK_FOLLOW))
-                return O8_OK;
-        } else if ((self->file = locked(openat(self->folder, self->name,
-                                               O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC, mode))) >= 0) {
-            if (has_name(self)) return O8_OK;
-            discard(self); /* until it was locked, another save could take it for a leftover */
-            continue;
-        }
-        if (errno != EEXIST) return O8_IO_FAILURE("create a file in its directory", errno);
-        draft other = *self;
-        other.file = locked(openat(self->folder, self->name,
-                                   O_RDWR | O_NOFOLLOW | O_NONBLOCK | O_NOCTTY | O_CLOEXEC));
-        int error = other.file < 0 ? errno : discard(&other);
-        if (error == 0 || error == ENOENT) continue;
-        o8_set_io_error("remove it", error);
-        o8_prefix_error("%s is in the way", self->name);
-        return O8_IO_ERROR;
+/* Waits for the save that holds the name, or removes what a killed one left there. */
+static o8_status vacate_name(const draft *self) {
+    draft other = *self;
+    other.file = locked(
+        openat(self->folder, self->name, O_RDWR | O_NOFOLLOW | O_NONBLOCK | O_NOCTTY | O_CLOEXEC));
+    int error = other.file < 0 ? errno : discard(&other);
+    if (error == 0 || error == ENOENT) return O8_OK;
+    o8_set_io_error("remove it", error);
+    o8_prefix_error("%s is in the way", self->name);
+    return O8_IO_ERROR;
+}
+
+/* Gives the name to the open file, or else to a new one. Returns 0 or an error. */
+static int try_name(draft *self, mode_t mode) {
+    if (self->file >= 0) {
+        char unnamed[32];
+        (void)snprintf(unnamed, sizeof unnamed, "/proc/self/fd/%d", self->file);
+        return linkat(AT_FDCWD, unnamed, self->folder, self->name, AT_SYMLINK_FOLLOW) ? errno : 0;
     }
-    return O8_IO_FAILURE("create a file in its directory", EBUSY);
+    self->file =
+        locked(openat(self->folder, self->name, O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC, mode));
+    if (self->file < 0) return errno;
+    if (has_name(self)) return 0;
+    discard(self); /* until it was locked, another save could take it for a leftover */
+    return EEXIST;
+}
+
+static o8_status take_name(draft *self, mode_t mode) {
+    int error = try_name(self, mode);
+    for (int turn = 0; error == EEXIST && turn < MOST_TURNS; turn++) {
+        O8_TRY(vacate_name(self));
+        error = try_name(self, mode);
+    }
+    return error ? O8_IO_FAILURE("create a file in its directory", error) : O8_OK;
 }
 
 /* As far as this user and file system allow. Another group must not inherit the rights. */
@@ -127,7 +135,8 @@ static void copy_rights(int file, const struct stat *old) {
     fchmod(file, mode);
 }
 
-/* Where it can, the draft has no name until it is whole, so that a killed process leaves nothing. */
+/* Where it can, the draft has no name until it is whole, so that a killed process leaves nothing.
+ */
 static o8_status write_and_rename(draft *self, const char *name, const struct stat *old,
                                   o8_fill_fn fill, void *context) {
     mode_t mode = old ? S_IRUSR | S_IWUSR : DEFFILEMODE;
