@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -19,6 +20,19 @@ class Cut(NamedTuple):
 Cuts = tuple[Cut, ...]  # applied in turn
 Runs = list[range]  # the indices held along one dimension, in the shard's order
 Box = tuple[slice, ...]
+
+
+def in_order_made(cuts: Cuts) -> Cuts:
+    """A strided cut says that FSDP came after the later cuts that take its groups apart. In the
+    mesh's order, those would move the boundary between uneven groups. Shards with gaps stay."""
+    made: list[Cut] = []
+    for cut in reversed(cuts):
+        shards = (each.chunks if each.dim == cut.dim else 1 for each in made)
+        groups = list(itertools.accumulate(shards, operator.mul, initial=1))
+        if cut.groups not in groups:
+            return cuts
+        made.insert(groups.index(cut.groups), cut._replace(groups=1))
+    return tuple(made)
 
 
 def _chunk(indices: range, count: int, index: int) -> range:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, cast
 import torch
 import torch.distributed as dist
 
-from ._cuts import Cut, Cuts, grid_of, largest, overlaps, runs_of, shape_of
+from ._cuts import Cut, Cuts, grid_of, in_order_made, largest, overlaps, runs_of, shape_of
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
@@ -57,9 +57,10 @@ def _cuts_of(tensor: "DTensor", name: str) -> Cuts:
             )
         groups = getattr(placement, "split_factor", 1)
         cuts.append(Cut(placement.dim % tensor.dim(), groups, size, index))
-    if local(tensor).shape != shape_of(tensor.shape, tuple(cuts)):
+    made = in_order_made(tuple(cuts))
+    if local(tensor).shape != shape_of(tensor.shape, made):
         raise ValueError(f"{name} is not cut as torch.chunk cuts it, which Shard stands for")
-    return tuple(cuts)
+    return made
 
 
 def take(whole: torch.Tensor, cuts: Cuts) -> torch.Tensor:

@@ -28,6 +28,7 @@ from torch.distributed.checkpoint.state_dict import (
     set_optimizer_state_dict,
 )
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
 from torch.profiler import ProfilerActivity, profile
@@ -182,6 +183,46 @@ def test_clipping_and_trust_ratios_count_each_element_once_over_several_meshes()
         for (weights, measured), expected in zip(results, (model, lamb), strict=True):
             assert_moved_alike(weights, weights_of(expected), start, 1e-3)
             assert float(measured) == pytest.approx(float(norm), rel=1e-5)
+
+
+def _step_uneven_rows_under_fsdp():
+    """13 rows are cut into 7 and 6, and then into 3, 3, 1 and 2, 2, 2. So is GPT-2's vocabulary on
+    4 x 2 ranks: the last shard of the smaller half is the larger one."""
+    mesh = init_device_mesh("cpu", (3, 2), mesh_dim_names=("data", "tensor"))
+    shapes = {"long_rows": (13, 512), "short_rows": (13, 200)}
+
+    def part(whole):
+        return whole.chunk(2)[dist.get_rank() % 2].chunk(3)[dist.get_rank() // 2]
+
+    def build(params):
+        return optim8.AdamW8bit(params, min_8bit_size=0, max_grad_norm=1)
+
+    whole, expected = _trained(None, build, steps=1, shapes=shapes)
+    set_gradients(whole, 0)
+    model = nn.Module()
+    for name, param in _model(None, shapes).items():
+        halves = distribute_tensor(param.detach(), mesh["tensor"], [Shard(0)], src_data_rank=None)
+        model.register_parameter(name, nn.Parameter(halves))
+    fully_shard(model, mesh=mesh["data"])
+    for name, param in model.named_parameters():
+        param.grad = torch.zeros_like(param)
+        param.grad.to_local().copy_(part(whole[name].grad))
+    (optimizer := build(model.parameters())).step()
+    assert float(optimizer.grad_norm) == pytest.approx(float(expected.grad_norm))
+    for name, param in model.named_parameters():
+        torch.testing.assert_close(param.to_local(), part(whole[name]))
+
+    optimizer.load_state_dict(expected.state_dict())
+    for each in optimizer, expected:
+        each.param_groups[0]["max_grad_norm"] = None  # the export would warn of it
+    loaded, saved = (each.export_state_dict("torch")["state"] for each in (optimizer, expected))
+    for number, tolerance in enumerate((0, 0.02)):
+        actual, right = loaded[number]["exp_avg"].to_local(), part(saved[number]["exp_avg"])
+        assert (actual - right).norm() <= tolerance * right.norm()
+
+
+def test_fsdp_cuts_each_uneven_shard_of_tensor_parallelism_on_its_own():
+    on_ranks(6, _step_uneven_rows_under_fsdp)
 
 
 def _step_with_partial_sums():
