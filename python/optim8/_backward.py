@@ -1,7 +1,6 @@
 """Stepping each parameter as soon as its gradient is ready."""
 
 import functools
-import inspect
 import threading
 import weakref
 from collections import Counter
@@ -12,25 +11,19 @@ import torch
 from torch.autograd.function import BackwardCFunction
 from torch.utils.hooks import RemovableHandle
 
+from ._callers import callers
 from ._optimizer import Optimizer
 from ._overrides import index_among, with_overrides
 from ._sharding import is_replica
 from ._stepper import Index, check_steps_alone, indices_in, name_of, params_in
 from ._ties import ties_in
 
-_FUNCTION_FILE = inspect.getfile(BackwardCFunction)
-
 
 def _enclosing_node() -> int | None:
     """The sequence number of the outermost autograd.Function whose backward this runs inside."""
-    number, frame = None, inspect.currentframe()
-    while frame:
-        if frame.f_code.co_filename == _FUNCTION_FILE:
-            node = frame.f_locals.get("self")
-            if isinstance(node, BackwardCFunction):
-                number = node._sequence_nr()
-        frame = frame.f_back
-    return number
+    owners = (each.f_locals.get("self") for each in callers(BackwardCFunction.__module__))
+    nodes = [each for each in owners if isinstance(each, BackwardCFunction)]
+    return int(nodes[-1]._sequence_nr()) if nodes else None
 
 
 class _Running:

@@ -4,7 +4,6 @@ None of them says over which ranks the rest is spread, so whatever needs sums is
 rank has the same options and takes the same steps, so all refuse together.
 """
 
-import inspect
 import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from ._callers import callers
 from ._keywords import Group
 from ._options import GroupOptions
 from ._overrides import registered_overrides, with_overrides
@@ -43,12 +43,9 @@ def is_under_fsdp1(params: Iterable[torch.Tensor]) -> bool:
 
 def _caller_in(*modules: str) -> Any:  # noqa: ANN401 - their types need not be installed
     """The object whose method is calling. These engines leave no mark on the tensors."""
-    frame = inspect.currentframe()
-    while frame:
-        if frame.f_globals.get("__name__", "").startswith(modules) and "self" in frame.f_locals:
-            return frame.f_locals["self"]
-        frame = frame.f_back
-    return None
+    return next(
+        (each.f_locals["self"] for each in callers(*modules) if "self" in each.f_locals), None
+    )
 
 
 def _sums_in(group: Group, rule: str, engine: _Engine) -> Iterator[str]:

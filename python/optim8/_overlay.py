@@ -4,13 +4,13 @@ is wrong for scales, and under broadcast_from_rank0 other ranks get only the key
 it is shown no state. Saved tensors then arrive whole: on all ranks, or on rank 0, which sends them.
 """
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from ._callers import in_torchs_state_dict_code
 from ._collectives import from_rank_0
 from ._entries import ParamState, split
 from ._format_1 import SCALARS
@@ -34,11 +34,7 @@ VACANT = _Vacant()  # the loader raises KeyError for a saved scalar that has no 
 
 def asking_loader() -> Any:  # noqa: ANN401 - a private class of torch's
     """Its options, if it is what asks for a state dict. Nothing but the call stack tells."""
-    callers, frame = {}, inspect.currentframe()
-    while frame:
-        if frame.f_globals.get("__name__") == "torch.distributed.checkpoint.state_dict":
-            callers[frame.f_code.co_name] = frame
-        frame = frame.f_back
+    callers = in_torchs_state_dict_code()
     if callers.keys() >= {"_load_optim_state_dict", "_get_optim_state_dict"}:
         return callers["_get_optim_state_dict"].f_locals["info"]
     return None

@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ._callers import in_torchs_state_dict_code
 from ._keywords import Group, options_of
 
 Config = Mapping[str, Any]
@@ -177,6 +178,10 @@ def with_overrides(groups: list[Group], rule: str) -> list[Group]:
         for start, stop in pairwise(sorted({0, len(params), *alone, *(i + 1 for i in alone)})):
             piece = {"params": params[start:stop], ORIGIN: (number, start)}
             pieces.append(group | overrides.get(id(params[start]), {}) | piece)
+    # torch makes the state by a step at a rate of 0, which must move no weight.
+    has_rate = any("lr" in each for each in overrides.values())
+    if has_rate and "_init_optim_state" in in_torchs_state_dict_code():
+        return [piece | {"lr": 0.0} for piece in pieces]
     return pieces
 
 

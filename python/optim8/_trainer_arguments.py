@@ -1,10 +1,10 @@
 """From the TrainingArguments of Hugging Face's Trainer to an optimizer's keywords."""
 
 import ast
-import inspect
 import sys
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from ._callers import callers
 from ._keywords import options_of
 from ._optimizer import Optimizer
 
@@ -71,10 +71,9 @@ def for_trainer(kind: Kind, args: "TrainingArguments", **options: object) -> tup
 def left_out_by_trainer(kind: type[Optimizer]) -> Keywords:
     """Trainer calls a class that it is given with only the keywords that came with it, and so drops
     its own learning rate. Nothing but the call stack tells the class that this is happening."""
-    frame = inspect.currentframe() if "transformers.trainer" in sys.modules else None
-    while frame and frame.f_code.co_name != "create_optimizer":
-        frame = frame.f_back
-    trainer: Any = frame and frame.f_locals.get("self")
+    frames = callers() if "transformers.trainer" in sys.modules else ()
+    creating = (each.f_locals for each in frames if each.f_code.co_name == "create_optimizer")
+    trainer: Any = next(creating, {}).get("self")
     chosen, _ = getattr(trainer, "optimizer_cls_and_kwargs", None) or (None, {})
     if chosen is not kind:
         return {}

@@ -17,6 +17,7 @@ from support import (
     through_file,
     train,
 )
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
 import optim8
 
@@ -239,3 +240,12 @@ def test_a_mistaken_registration_is_refused():
         manager.override_config(layer.weight)
     with pytest.raises(TypeError, match="tuple"):
         manager.override_config(layer.named_parameters(), "lr", 0.1)
+
+
+def test_an_overridden_rate_moves_no_weight_while_torch_sets_up_the_state(manager):
+    model = torch.nn.Linear(64, 64)
+    manager.override_config(model.weight, "lr", 0.1)
+    before = [copy.deepcopy(model.weight)]
+    optimizer = optim8.AdamW8bit(model.parameters(), weight_decay=0.5)
+    assert get_optimizer_state_dict(model, optimizer)["state"]
+    assert same_bits([model.weight], before)
