@@ -40,6 +40,11 @@ o8_status o8_checkpoint_summarize(const o8_checkpoint *checkpoint, o8_checkpoint
     return refuse();
 }
 
+const o8_options *o8_checkpoint_options(const o8_checkpoint *checkpoint, size_t group) {
+    (void)checkpoint, (void)group;
+    return NULL;
+}
+
 o8_status o8_checkpoint_param(const o8_checkpoint *checkpoint, size_t index, o8_param *param,
                               o8_state_header *header) {
     (void)checkpoint, (void)index, (void)param, (void)header;
