@@ -85,6 +85,11 @@ O8_FN o8_f o8_quotient(const o8_watch *watch, o8_f x, o8_f root, o8_f eps) {
     return x / (root + eps);
 }
 
+O8_FN bool o8_stayed_in_range(const o8_watch *watch, o8_f eps) {
+    (void)watch, (void)eps;
+    return true;
+}
+
 #endif
 
 #endif

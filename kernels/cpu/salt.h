@@ -30,12 +30,10 @@ O8_FN bool o8_needs_salt_of_tile(const o8_rule_spec *rule, const o8_operands *op
 /* From the cursor's block to the tile's block `end`. */
 O8_FN void o8_hash_up_to(const o8_operands *operands, o8_cursor cursor, int end,
                          o8_tile_salt *tile) {
-    o8_hash_factors factors;
-    o8_set_hash_factors(&factors);
     for (int at = (int)(cursor.block % O8_TILE_BLOCKS); at < end && cursor.blocks_left > 0;
          at++, o8_next_block(&cursor)) {
         if (at < tile->hashed) continue;
-        tile->sum += tile->hash[at] = o8_hash_block(operands, &cursor, &factors);
+        tile->sum += tile->hash[at] = o8_hash_block(operands, &cursor, 0);
         tile->hashed++;
     }
 }

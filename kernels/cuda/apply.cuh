@@ -181,7 +181,7 @@ O8_FN void o8_apply(const o8_tile_launch &launch, o8_rule_spec rule, o8_precisio
         const o8_cursor blocks = o8_blocks_of_team(job, work.first_block);
         uint32_t block_keys = walk.operands.keys.block;
         if (o8_takes_salt(&walk.operands))
-            block_keys = o8_salt_blocks(&rule, walk.operands, blocks);
+            block_keys = o8_salt_blocks(&rule, walk.operands, blocks, job, fixed);
         o8_begin_walk(walk, job, blocks, fixed);
         o8_report_left_out(&plan, &job, o8_update_blocks(&rule, walk, block_keys));
     }

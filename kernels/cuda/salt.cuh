@@ -8,20 +8,25 @@
 
 enum { O8_QUAD = O8_WARP_SIZE / O8_WARP_BLOCKS };
 
+// Known to be 0 in a specialized kernel.
+O8_FN uint32_t o8_misalignment_at(const o8_cursor &cursor, const o8_job &job, o8_precisions fixed) {
+    return fixed.is_specialized ? 0 : (uint32_t)cursor.at + job.misalignment;
+}
+
 // The cursor's block is that of the thread's quad.
 O8_FN bool o8_needs_salt_of_tile(const o8_rule_spec *rule, const o8_operands &operands,
-                                 const o8_cursor &cursor) {
+                                 const o8_cursor &cursor, uint32_t misalignment) {
     if (!o8_is_dithered(&operands.weight)) return false;
     const int length = cursor.blocks_left > 0 ? o8_block_length(&cursor) : 0;
     bool moves = false;
     O8_NO_UNROLL
-    for (int at = threadIdx.x % O8_QUAD * O8_CHUNK; o8_warp_any(!moves && at < length);
-         at += O8_QUAD * O8_CHUNK) {
-        if (!moves && at < length)
-            moves = o8_surely_moves(rule, &operands, o8_position_at(cursor.at + at, length - at));
+    for (int at = threadIdx.x % O8_QUAD * O8_CHUNK;; at += O8_QUAD * O8_CHUNK) {
+        const o8_position position = o8_rotated_position(cursor.at, length, at, misalignment);
+        const bool looks = !moves && at < O8_BLOCK_SIZE && o8_has_elements(position);
+        if (!o8_warp_any(looks)) return !moves;
+        if (looks) moves = o8_surely_moves(rule, &operands, position);
         moves = o8_sum_in_group<O8_QUAD>(moves) > 0;
     }
-    return !moves;
 }
 
 O8_FN uint32_t o8_sum_over_tile(uint32_t of_quad) {
@@ -37,7 +42,7 @@ O8_FN uint32_t o8_sum_over_tile(uint32_t of_quad) {
 // `cursor` is over the team's blocks. Thread n of the team gets the key of the block that is in
 // hand when n are left.
 O8_FN uint32_t o8_salt_blocks(const o8_rule_spec *rule, const o8_operands &operands,
-                              o8_cursor cursor) {
+                              o8_cursor cursor, const o8_job &job, o8_precisions fixed) {
     const int quad = o8_thread_in_team() / O8_QUAD;
     const int count = cursor.blocks_left;
     o8_cursor own = cursor;
@@ -49,14 +54,14 @@ O8_FN uint32_t o8_salt_blocks(const o8_rule_spec *rule, const o8_operands &opera
     const int quarter = threadIdx.x % O8_QUAD * (O8_BLOCK_SIZE / O8_QUAD);
     if (own.blocks_left > 0 && quarter < o8_block_length(&own))
         o8_prefetch(weight.data, o8_float_width(&weight), own.at + quarter);
-    const bool needs_tile = o8_needs_salt_of_tile(rule, operands, own);
+    const bool needs_tile =
+        o8_needs_salt_of_tile(rule, operands, own, o8_misalignment_at(own, job, fixed));
 
-    o8_hash_factors factors;
-    o8_set_hash_factors(&factors);
     uint32_t of_block = 0;
     O8_NO_UNROLL
     for (int block = 0; block < O8_TEAM / O8_QUAD; block++, o8_next_block(&cursor)) {
-        const uint32_t hash = o8_hash_block(&operands, &cursor, &factors);
+        const uint32_t hash =
+            o8_hash_block(&operands, &cursor, o8_misalignment_at(cursor, job, fixed));
         if (block == quad) of_block = hash;
     }
     const uint32_t of_tile = o8_sum_over_tile(of_block);
