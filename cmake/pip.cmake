@@ -21,8 +21,9 @@ function(o8_choose_few_architectures result)
   if(CMAKE_MATCH_1 LESS 580 AND O8_NVCC_VERSION VERSION_GREATER_EQUAL 13)
     message(FATAL_ERROR
       "This machine's NVIDIA driver is release ${CMAKE_MATCH_1}, and kernels from nvcc "
-      "${O8_NVCC_VERSION} need 580. Update the driver, or install one of optim8's wheels, or name "
-      "an nvcc of CUDA 12 in CUDACXX. To build for another machine, name its GPUs in CUDAARCHS.")
+      "${O8_NVCC_VERSION} need 580. Update the driver, or build a wheel with scripts/wheels, or "
+      "name an nvcc of CUDA 12 in CUDACXX. To build for another machine, name its GPUs in "
+      "CUDAARCHS. O8_CUDA=OFF builds for the CPU only.")
   endif()
 
   execute_process(COMMAND ${O8_NVCC} --list-gpu-code OUTPUT_VARIABLE known)

@@ -25,8 +25,8 @@ def main() -> int:
     except RuntimeError as error:
         print(f"optim8: {error}", file=sys.stderr)
         return 1
-    if not torch.version.cuda and any(line.startswith("cuda:") for line in lines):
-        print("This torch cannot use the GPUs. Install a CUDA build of it: https://pytorch.org")
+    if any(line.startswith("cuda:") for line in lines) and not torch.cuda.is_available():
+        print("This torch cannot use the GPUs. Get its build for this driver's CUDA: pytorch.org")
     return 0
 
 

@@ -97,7 +97,12 @@ static o8_status find_target(draft *self, const char *path) {
     wchar_t *target = self->target;
     O8_TRY(widen(path, target));
     bool is_taken = GetFileAttributesW(target) != INVALID_FILE_ATTRIBUTES;
-    HANDLE old = open_existing(target, GENERIC_WRITE | FILE_READ_ATTRIBUTES);
+    HANDLE old = INVALID_HANDLE_VALUE;
+    for (int pauses = 0;; Sleep(PAUSE_MS)) {
+        old = open_existing(target, GENERIC_WRITE | FILE_READ_ATTRIBUTES);
+        bool is_held = old == INVALID_HANDLE_VALUE && GetLastError() == ERROR_SHARING_VIOLATION;
+        if (!is_held || ++pauses > MOST_PAUSES) break;
+    }
     if (old == INVALID_HANDLE_VALUE)
         return !is_taken && GetLastError() == ERROR_FILE_NOT_FOUND ? O8_OK
                                                                    : LAST_FAILURE("replace it");

@@ -156,6 +156,27 @@ START_TEST(a_reader_does_not_fail_a_save) {
 }
 END_TEST
 
+static void *close_handle_soon(void *file) {
+    Sleep(200);
+    CloseHandle(file);
+    return NULL;
+}
+
+/* Backup programs let nobody write meanwhile. */
+START_TEST(nor_does_one_that_shares_only_reading) {
+    const char *path = saved(small_rig(1));
+    const rig *r = small_rig(2);
+    wchar_t wide[MAX_PATH];
+    REQUIRE_TRUE(MultiByteToWideChar(CP_UTF8, 0, path, -1, wide, MAX_PATH) > 0);
+    HANDLE file = CreateFileW(wide, GENERIC_READ, FILE_SHARE_READ, NULL, OPEN_EXISTING, 0, NULL);
+    pthread_t reader;
+    REQUIRE_TRUE(file != INVALID_HANDLE_VALUE);
+    REQUIRE_TRUE(!pthread_create(&reader, NULL, close_handle_soon, file));
+    REQUIRE_OK(o8_optimizer_save(r->handle, path, NULL));
+    REQUIRE_TRUE(!pthread_join(reader, NULL) && file_holds(path, read_file(saved(r))));
+}
+END_TEST
+
 START_TEST(paths_are_utf_8) {
     const char *folder = new_folder();
     wchar_t inner[MAX_PATH], file[MAX_PATH];
@@ -235,6 +256,7 @@ SUITE(files) {
     add_test(suite, saves_at_once_take_turns, 1, QUICK);
     add_test(suite, a_failed_write_leaves_the_old_file, 1, QUICK);
     add_test(suite, a_reader_does_not_fail_a_save, 1, QUICK);
+    add_test(suite, nor_does_one_that_shares_only_reading, 1, QUICK);
     add_test(suite, paths_are_utf_8, 1, QUICK);
     add_test(suite, takes_a_bare_name_and_the_longest, 1, QUICK);
     add_test(suite, a_read_only_file_is_refused, 1, QUICK);
