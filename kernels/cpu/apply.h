@@ -179,6 +179,7 @@ O8_FN void o8_apply(const o8_plan *plan, uint32_t job, int64_t first_block, int 
                         plan->config.zero_grad};
     const bool salted = o8_takes_salt(&operands);
     o8_tile_salt tile;
+    tile.sum = tile.hashed = 0;
 
     const int batch = o8_batch_of(formats);
     o8_waiting_block blocks[O8_BATCH];

@@ -39,6 +39,7 @@ def test_each_rule_of_the_header_has_its_classes():
 def test_each_field_of_the_header_is_a_keyword():
     fields = {*members_of("struct", "o8_options"), *members_of("struct", "o8_config")}
     fields -= {"struct_size", "rule", "device", "negate_lr", "all_reduce", "all_reduce_context"}
+    fields = {each for each in fields if not each.startswith("unused")}
     keywords = {
         key for each in _rules.CLASSES.values() for key in inspect.signature(each).parameters
     }
@@ -136,9 +137,8 @@ def test_the_module_keeps_to_the_stable_abi():
 def test_importing_needs_no_private_name_of_torch():
     for file in PACKAGE.glob("*.py"):
         for node in ast.parse(file.read_text()).body:
-            if isinstance(node, ast.Import | ast.ImportFrom) and "torch" in (
-                line := ast.unparse(node)
-            ):
+            is_import = isinstance(node, ast.Import | ast.ImportFrom)
+            if is_import and re.search(r"\btorch\b", line := ast.unparse(node)):
                 assert not re.search(r"[ .]_", line), f"{file.name}: {line}"
     assert "profile_hook_step" not in vars(optim8.Optimizer)
 
