@@ -77,13 +77,15 @@ bool o8_follows_from(const char *const *names, size_t count, const char *name) {
 static size_t locate(const recoder *self, const o8_coded *side, o8_part part, size_t *offset) {
     const o8_state *state = side->state;
     size_t bytes = o8_part_buffer(state, part)->bytes;
-    if (bytes == 0) return 0;
+    size_t elements = (size_t)(state->rows * state->row_length);
+    size_t blocks = (size_t)o8_block_count(state->rows, state->row_length);
+    if (bytes == 0 || elements == 0 || blocks == 0) return 0;
     if (part != O8_PART_SCALES) {
-        size_t unit = bytes / (size_t)(state->rows * state->row_length);
+        size_t unit = bytes / elements;
         *offset = unit * (size_t)self->cut.first_element;
         return unit * self->size;
     }
-    size_t unit = bytes / (size_t)o8_block_count(state->rows, state->row_length);
+    size_t unit = bytes / blocks;
     *offset = unit * (size_t)self->cut.first_block;
     return unit * (size_t)o8_block_count(self->cut.rows, self->cut.row_length);
 }

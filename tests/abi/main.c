@@ -14,6 +14,7 @@ _Static_assert(sizeof(o8_options) == OPTIONS_BYTES, "this is not the old header"
 #endif
 
 #define TRY(call) ((call) == O8_OK ? (void)0 : fail(#call))
+/* NOLINTNEXTLINE(bugprone-macro-parentheses): it is a type */
 #define FENCED(type, value) ((type *)fenced((type[]){value}, sizeof(type)))
 
 enum { SIZE = 8192 };
