@@ -41,13 +41,14 @@ END_TEST
 /* The first tensor is stepped by one call, and the others by another. */
 START_TEST(a_step_in_two_calls_clips_and_skips_as_one) {
     describe_case("%s", variants[_i].name);
-    rig *whole = rig_new(CORE), *parts[] = {rig_new(CORE), rig_new(CORE)};
+    enum { TENSORS = 3, CALLS = 2 };
+    rig *whole = rig_new(CORE), *parts[CALLS] = {rig_new(CORE), rig_new(CORE)};
     whole->mirrored = true;
     whole->config.max_grad_norm = 30;
     whole->config.dynamic_loss_scale = true;
     whole->config.loss_scale = 4;
-    const slot *split[3];
-    for (int k = 0; k < COUNT(split); k++) {
+    const slot *split[TENSORS];
+    for (int k = 0; k < TENSORS; k++) {
         o8_options options = brisk_options(_i);
         if (k == 1) options.percentile_clipping = 30;
         slot_fill(rig_add(whole, options, shaped(O8_F32, 1 + k, 333)), 0.01);
@@ -55,14 +56,14 @@ START_TEST(a_step_in_two_calls_clips_and_skips_as_one) {
     }
     array totals = array_new(test_device, O8_F64, 2, 0);
     for (int step = 1; step <= 5; step++) {
-        for (int k = 0; k < COUNT(split); k++) {
+        for (int k = 0; k < TENSORS; k++) {
             array_randomize(split[k]->grad, &(rng){(uint64_t)(10 * step + k)}, 4 * step);
             if (step == 3 && k == 0) array_put(split[k]->grad, 7, INFINITY);
             array_write(whole->slots[k]->grad, array_read(split[k]->grad));
         }
         rig_step(whole);
         double sum[2] = {0};
-        for (int p = 0; p < COUNT(parts); p++) {
+        for (int p = 0; p < CALLS; p++) {
             rig *r = parts[p];
             r->config = whole->config;
             r->config.grad_totals_pointer = totals.data;
@@ -74,13 +75,13 @@ START_TEST(a_step_in_two_calls_clips_and_skips_as_one) {
             for (int i = 0; i < 2; i++) sum[i] += array_at(totals, i);
         }
         array_write(totals, sum);
-        for (int p = 0; p < COUNT(parts); p++) {
+        for (int p = 0; p < CALLS; p++) {
             rig_step(parts[p]);
             REQUIRE_NEAR(rig_step_state(parts[p]).grad_norm, whole->reference_norm, 1e-6);
             REQUIRE_EQUAL(rig_step_state(parts[p]).loss_scale, step < 3 ? 4 : 2);
         }
     }
-    for (int k = 0; k < COUNT(split); k++) {
+    for (int k = 0; k < TENSORS; k++) {
         REQUIRE_EQUAL(slot_header(split[k]).step, 4);
         REQUIRE_AT_MOST(relative_error(split[k]->weight, whole->slots[k]->reference->weight, NULL),
                         1e-5);
