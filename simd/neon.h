@@ -11,7 +11,8 @@ typedef o8_u o8_mask;
 
 O8_FN o8_f o8_fma(o8_f a, o8_f b, o8_f c) { return vfmaq_f32(c, a, b); }
 O8_FN o8_f o8_sqrt(o8_f x) { return vsqrtq_f32(x); }
-O8_FN o8_f o8_min(o8_f a, o8_f b) { return vminnmq_f32(a, b); }
+/* vminnmq_f32() would keep a signalling NaN, which a weight may be. */
+O8_FN o8_f o8_min(o8_f a, o8_f b) { return vbslq_f32(vcltq_f32(a, b), a, b); }
 O8_FN o8_f o8_max(o8_f a, o8_f b) { return vmaxq_f32(a, b); }
 O8_FN o8_f o8_max_abs(o8_f a, o8_f x) { return vmaxq_f32(a, vabsq_f32(x)); }
 O8_FN o8_u o8_min_u(o8_u a, o8_u b) { return vminq_u32(a, b); }
